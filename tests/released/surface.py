@@ -70,30 +70,39 @@ def _parameters(signature):
 
 
 def commands():
-    """For each command, what its arguments and each spelling of its options take."""
+    """For each command, the ways to use its arguments and each spelling of its options."""
     group = find("builder.cli:cli")
     context = click.Context(group)
     found = {}
     for name in group.list_commands(context):
         parameters = group.get_command(context, name).params
         options = [it for it in parameters if isinstance(it, click.Option)]
+        arguments = [it for it in parameters if it not in options]
         found[name] = {
-            "arguments": {str(n): _use(it) for n, it in enumerate(it for it in parameters if it not in options)},
-            "options": {spelling: _use(it) for it in options for spelling in (*it.opts, *it.secondary_opts)},
+            "arguments": {str(place): _uses(argument) for place, argument in enumerate(arguments)},
+            "options": {spelling: _uses(it) for it in options for spelling in (*it.opts, *it.secondary_opts)},
         }
     return found
 
 
-def _use(parameter):
-    """Each entry permits a way to use the parameter, so a later release may only add to them."""
-    is_flag = getattr(parameter, "is_flag", False)
+def _uses(parameter):
+    """Each entry permits something, so a later release may only add to them."""
     uses = {
-        "alone": is_flag or getattr(parameter, "_flag_needs_value", False),
-        "with a value": not is_flag,
+        "alone": isinstance(parameter, click.Option) and _stands_alone(parameter),
+        "with a value": not getattr(parameter, "is_flag", False),
         "repeated": parameter.multiple or parameter.nargs == -1,
         "left out": not parameter.required,
     }
     return [*(use for use, is_allowed in uses.items() if is_allowed), *getattr(parameter.type, "choices", ())]
+
+
+def _stands_alone(option):
+    command = click.Command("trial", params=[option])
+    try:
+        command.make_parser(click.Context(command)).parse_args(option.opts[:1])
+    except click.BadOptionUsage:
+        return False
+    return True
 
 
 def matrix_keys():
