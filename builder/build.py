@@ -78,4 +78,4 @@ class Builder:
         staging = self.matrix.config.publish.staging
         if staging is None:
             raise InputError(f'--stage needs staging = "REGISTRY/NAME" under [publish] in {self.matrix.path}.')
-        return self.matrix.repository(staging)
+        return self.matrix.workspace.repository(staging)

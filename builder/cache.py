@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from builder.files import PARTIAL_PREFIX, exclusive, write_atomically
+from builder.hashing import fingerprint
 
 _LEASES = "leases"
 # A lease exists for a moment before it is locked.
@@ -69,11 +70,6 @@ def scratch_folder() -> Iterator[Path]:
     _lease(cache_dir())
     with tempfile.TemporaryDirectory(dir=cache_dir(), prefix=PARTIAL_PREFIX) as name:
         yield Path(name)
-
-
-def fingerprint(*inputs: object) -> str:
-    """A stable hash of JSON values."""
-    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
 
 
 class Memo:

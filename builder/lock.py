@@ -59,11 +59,11 @@ def lock_cell(
             progress.warn(f"{cell.name} cannot run anywhere: {verdict.reason}")
         lock.write(lock_path(matrix, cell))
     files = generated_files(cell, lock)
-    for path in matrix.cell_folder(cell).glob("tools-*.txt"):
+    for path in matrix.workspace.cell_folder(cell).glob("tools-*.txt"):
         if path.name not in files:
             path.unlink()
     for name, text in files.items():
-        path = matrix.cell_folder(cell) / name
+        path = matrix.workspace.cell_folder(cell) / name
         if not path.exists() or path.read_bytes() != text.encode():
             write_atomically(path, text)
     return Locked(lock, old is None, changes_between(_pins(old), _pins(lock)) if old else [])

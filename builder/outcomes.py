@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 @dataclass
 class Outcomes(Generic[Result]):
-    """Both by the name of the cell or image."""
+    """What each cell or image gave, under its name: a result, or the error that stopped it."""
 
     results: dict[str, Result] = field(default_factory=dict)
     errors: dict[str, BuildImagesError] = field(default_factory=dict)

@@ -8,13 +8,13 @@ from builder.errors import EnvironmentFault
 from builder.evidence.subjects import candidate_subject
 from builder.matrix.cells import Cell
 from builder.publish.assessment import assess
-from builder.publish.step import Publication, Publisher
+from builder.publish.publisher import Publication, Publisher
 from builder.rules.findings import Finding
 from builder.rules.hardware import Node
 from builder.rules.verdict import Stack, judge
 from builder.runners.probe import probe_node
 from builder.runners.request import Request
-from builder.runners.step import Tested, run_selftest
+from builder.runners.selftest import Tested, run_selftest
 
 
 @dataclass(frozen=True)

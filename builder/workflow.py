@@ -7,19 +7,19 @@ from builder.matrix.pools import Target
 from builder.plan import known_stack
 from builder.rules.verdict import judge
 
-Job = dict[str, object]
+WorkflowJob = dict[str, object]
 
 _GITHUB_RUNNERS = {"amd64": ("ubuntu-24.04",), "arm64": ("ubuntu-24.04-arm",)}
 _GITHUB_MATRIX_LIMIT = 256
 
 
-def workflow_jobs(matrix: Matrix, cpu: bool = False) -> dict[str, list[Job]]:
+def workflow_jobs(matrix: Matrix, cpu: bool = False) -> dict[str, list[WorkflowJob]]:
     """Under "system", "build" and "test". A target without runners gets no job, since it would queue for ever."""
     runners = _GITHUB_RUNNERS | {str(arch): labels for arch, labels in matrix.config.ci.build_runs_on.items()}
     by_arch: dict[str, list[str]] = {}
     for cell in matrix.cells:
         by_arch.setdefault(cell.image.arch, []).append(cell.name)
-    jobs: dict[str, list[Job]] = {
+    jobs: dict[str, list[WorkflowJob]] = {
         "system": [
             {"arch": arch, "options": " ".join(f"--only {name}" for name in names), "runs_on": runners[arch]}
             for arch, names in by_arch.items()
@@ -39,7 +39,7 @@ def workflow_jobs(matrix: Matrix, cpu: bool = False) -> dict[str, list[Job]]:
     return jobs
 
 
-def _gpu_jobs(matrix: Matrix, cell: Cell) -> list[Job]:
+def _gpu_jobs(matrix: Matrix, cell: Cell) -> list[WorkflowJob]:
     stack, _ = known_stack(matrix, cell)
     jobs = [
         _test_job(
@@ -60,5 +60,5 @@ def _runners_of(target: Target) -> tuple[str, ...]:
     return ()
 
 
-def _test_job(cell: Cell, place: str, runs_on: tuple[str, ...], options: str) -> Job:
+def _test_job(cell: Cell, place: str, runs_on: tuple[str, ...], options: str) -> WorkflowJob:
     return {"cell": cell.name, "place": place, "runs_on": runs_on, "options": options}

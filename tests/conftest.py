@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,7 +32,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def session_cache(tmp_path_factory):
-    """A cache that lasts the whole run, for the engine and the system image."""
+    """A cache that lasts the whole run, for the engine and the system image. BUILD_IMAGES_TEST_CACHE keeps it."""
+    if kept := os.environ.get("BUILD_IMAGES_TEST_CACHE"):
+        yield Path(kept).resolve()
+        return
     folder = tmp_path_factory.mktemp("session-cache")
     yield folder
     shutil.rmtree(folder, ignore_errors=True)
@@ -94,12 +98,17 @@ def _docker_host():
     return {name: value for name, value in os.environ.items() if name == "DOCKER_HOST"}
 
 
+def _link_unless_there(source, destination):
+    with suppress(FileExistsError):
+        os.link(source, destination)
+
+
 def _share_cache(source, destination):
     for name in ("store", "memos"):
         shutil.copytree(
             source / name,
             destination / name,
-            copy_function=os.link,
+            copy_function=_link_unless_there,
             dirs_exist_ok=True,
             ignore=shutil.ignore_patterns("*.lock"),
         )

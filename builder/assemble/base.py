@@ -40,7 +40,7 @@ def pin_base(matrix: Matrix, cell: Cell) -> LockedBase:
     """What the base is today."""
     if suite := bootstrap_suite(cell.image.base):
         return LockedBase(glibc=suite.glibc)
-    image = _open(matrix.reference(cell.image.base), cell.image.arch)
+    image = _open(matrix.workspace.reference(cell.image.base), cell.image.arch)
     if image.config.architecture != cell.image.arch:
         raise InputError(f"The base {cell.image.base} is {image.config.architecture}, not {cell.image.arch}.")
     search_paths = {name: value for name, value in image.config.env.items() if name in ("PATH", "LD_LIBRARY_PATH")}
@@ -53,7 +53,7 @@ def base_image(matrix: Matrix, cell: Cell, pin: LockedBase, *, refresh: bool = F
         return _bootstrapped(suite, cell.image.arch, refresh)
     if image := stored_image(pin.digest):
         return image
-    reference = matrix.reference(cell.image.base)
+    reference = matrix.workspace.reference(cell.image.base)
     by_digest = pin.digest and reference.transport in ("registry", "oci")
     image = _open(reference.at(str(pin.digest)) if by_digest else reference, cell.image.arch)
     if image.digest != pin.digest:

@@ -11,7 +11,7 @@ from builder.wheels.lockfile import LockedBase
 
 def compat_files(matrix: Matrix, cell: Cell, pin: LockedBase) -> CompatFiles:
     if package := cell.compat_package:
-        return compat_from_package(fetch_pinned(package.url, package.sha256, matrix.folder), matrix.tables)
+        return compat_from_package(fetch_pinned(package.url, package.sha256, matrix.workspace.folder), matrix.tables)
     if pin.digest and (files := compat_from_image(base_image(matrix, cell, pin), matrix.tables)):
         return files
     raise InputError(

@@ -81,7 +81,7 @@ def _url(cell: Cell) -> str:
 
 def _installer(matrix: Matrix, cell: Cell, sha256: str | None) -> Path:
     if own := cell.image.efa_installer:
-        return fetch_pinned(own.url, own.sha256, matrix.folder)
+        return fetch_pinned(own.url, own.sha256, matrix.workspace.folder)
     try:
         return fetch_file(_url(cell), _url(cell).rpartition("/")[2], sha256)
     except HttpError as error:

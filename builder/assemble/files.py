@@ -8,9 +8,9 @@ from pathlib import Path
 
 from docker.utils.build import PatternMatcher
 
-from builder.cache import fingerprint
 from builder.errors import InputError
 from builder.files import file_sha256, read_chunks
+from builder.hashing import fingerprint
 from builder.loader.contents import Files, read_contents
 from builder.matrix.reading import read_text
 from builder.oci.filesystem import WHITEOUT

@@ -140,7 +140,7 @@ class Workshop:
         return make_image(LocalStore(), config, [*system.layers, *(layer for _, layer in steps)])
 
     def _failure(self, name: str, source: Source, output: str, exit_code: int) -> InputError:
-        log = self.matrix.work_folder / "logs" / f"{self.cell.name}-{name}.log"
+        log = self.matrix.workspace.work_folder / "logs" / f"{self.cell.name}-{name}.log"
         write_atomically(log, output)
         lines = [f"{name} does not build (exit code {exit_code}). Its log is {log}:", *_telling_lines(output)]
         if "No module named" in output:

@@ -12,8 +12,8 @@ from builder.engine.connect import Engine
 from builder.errors import InputError
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
-from builder.matrix.requests import Request
-from builder.matrix.requirements import Requests, requests_of
+from builder.matrix.requests import PackageRequest
+from builder.matrix.requirements import PackageRequests, requests_of
 from builder.wheels.lockfile import Inputs, Lock, LockedBase, LockedSource
 from builder.wheels.resolve import Keep, resolve_cell, resolver_for
 from builder.wheels.sources import Metadata, fetch_source
@@ -29,7 +29,7 @@ class SourcePinner:
     kept: Lock | None
     upgrade: Collection[str]
 
-    def pin(self, name: str, requests: Sequence[Request]) -> tuple[LockedSource, Metadata]:
+    def pin(self, name: str, requests: Sequence[PackageRequest]) -> tuple[LockedSource, Metadata]:
         """The pin's `tools` are its whole build environment, torch included."""
         resolver = resolver_for(self.matrix, self.cell, self.base)
         earlier = self.kept.source_of(name) if self.kept and name not in self.upgrade else None
@@ -38,7 +38,7 @@ class SourcePinner:
         pinned = earlier if is_unchanged and same_kind else None
         source = fetch_source(requests, resolver, pinned, earlier.version if earlier else None)
         own = requests_of(self.cell).build_packages
-        tools = Requests(packages=[*tools_for(source, name, self.matrix, self.cell, self.base), *own])
+        tools = PackageRequests(packages=[*tools_for(source, name, self.matrix, self.cell, self.base), *own])
         keep = Keep(self.kept.for_building(earlier) if self.kept and earlier else self.kept, self.upgrade)
         try:
             wheels, binaries = resolve_cell(self.cell, resolver, tools, keep)
@@ -57,7 +57,7 @@ class SourcePinner:
         return pin, metadata
 
 
-def _checked_version(metadata: Metadata, request: Request) -> str:
+def _checked_version(metadata: Metadata, request: PackageRequest) -> str:
     if canonicalize_name(metadata.name) != request.name:
         raise InputError(
             f"{request.origin}: that is the package {metadata.name}, not {request.name}. "

@@ -10,7 +10,7 @@ from builder import progress
 from builder.assemble.base import base_image, stored_image
 from builder.assemble.efa import ARCHIVE, efa_commands, installer_as_tar
 from builder.assemble.files import OwnFiles
-from builder.cache import Memo, cache_dir, fingerprint
+from builder.cache import Memo, cache_dir
 from builder.cuda_compat.strip import strip_compat
 from builder.documents import Document
 from builder.engine.connect import Engine
@@ -18,6 +18,7 @@ from builder.engine.containers import container
 from builder.engine.images import load_image, save_image
 from builder.errors import EnvironmentFault, InputError
 from builder.files import partial_file
+from builder.hashing import fingerprint
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
 from builder.network import is_offline, proxy_variables, redact
@@ -99,7 +100,7 @@ def _system_files(cell: Cell) -> OwnFiles:
 
 
 def _record_path(matrix: Matrix, cell: Cell, pin: LockedBase) -> Path:
-    return matrix.work_folder / "systems" / f"{system_key(cell, pin)[:16]}.json"
+    return matrix.workspace.work_folder / "systems" / f"{system_key(cell, pin)[:16]}.json"
 
 
 def _build(matrix: Matrix, cell: Cell, pin: LockedBase, engine: Engine, refresh: bool) -> Image:

@@ -6,7 +6,7 @@ from builder.assemble.base import base_image
 from builder.loader.contents import read_contents
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
-from builder.matrix.requests import Request, parse_request
+from builder.matrix.requests import PackageRequest, parse_request
 from builder.matrix.requirements import applies_to
 from builder.oci.layer import FILE_TIME
 from builder.rules.kernels import has_cubin_for
@@ -24,7 +24,7 @@ _EXTENSION_TOOLS = ("ninja", "packaging", "psutil")
 _NEWER_THAN_THEIR_FAMILY = {"10.3": "12.9", "12.1": "12.9"}
 
 
-def tools_for(source: Source, name: str, matrix: Matrix, cell: Cell, base: LockedBase) -> list[Request]:
+def tools_for(source: Source, name: str, matrix: Matrix, cell: Cell, base: LockedBase) -> list[PackageRequest]:
     lines = [*source.build_requires, *(_EXTENSION_TOOLS if source.has_cuda else ())]
     if source.has_cuda and major(cell.cuda) >= FIRST_CUDA_WITH_NVCC_WHEEL and not _has_nvcc(matrix, cell, base):
         lines += [f"{wheel}=={cell.cuda}.*" for wheel in _NVCC_WHEELS]

@@ -7,9 +7,9 @@ from functools import cached_property
 
 from builder.audit.packages import Distribution, distributions_in
 from builder.cuda_compat.find import CompatCopy, find_compat
+from builder.loader.abi import abi_of
 from builder.loader.contents import Content, read_contents
 from builder.loader.elf import ElfFacts
-from builder.loader.platform import platform_of
 from builder.loader.python import find_python
 from builder.oci.image import Image
 from builder.rules.tables import Tables
@@ -60,7 +60,7 @@ class Inventory:
         self.contents = read_contents(image)
         self.files = self.contents.files
         self.env = image.config.env
-        self.platform = platform_of(self.files, image.config.architecture)
+        self.platform = abi_of(self.files, image.config.architecture)
         self.python = find_python(self.files, self.env)
         self.torch = self.python.build_of(self.files, "torch")
 

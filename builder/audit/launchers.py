@@ -10,7 +10,7 @@ from builder.loader.elf import ElfFacts
 from builder.loader.ld_cache import read_cache
 from builder.loader.ldconfig import LD_CONF, ldconfig, listed_folders
 from builder.loader.process import Surroundings
-from builder.oci.entries import Entry
+from builder.oci.entries import TarEntry
 from builder.oci.filesystem import Inode
 from builder.rules.hardware import Node
 from builder.rules.versions import is_older, major
@@ -27,13 +27,13 @@ _ANY_DRIVER = "9999"
 
 
 @dataclass(frozen=True)
-class Container:
+class Launched:
     surroundings: Surroundings
     # The cuda-compat that the launcher, not the image, put in the loader's way.
     activated: CompatCopy | None = None
 
 
-def launch(inventory: Inventory, node: Node) -> Container:
+def launch(inventory: Inventory, node: Node) -> Launched:
     """A toolkit whose version is not known is taken for the newest."""
     if node.launcher == "apptainer":
         return _under_apptainer(inventory, node)
@@ -51,14 +51,14 @@ def launch(inventory: Inventory, node: Node) -> Container:
     if folder not in (listed.folder for listed in listed_folders(files)):
         files = files.with_inodes(_conf(f"{LD_CONF}.d/00-nvcr-toolkit.conf", folder))
     configured = ldconfig(files, platform)
-    return Container(_surroundings(inventory, configured.files, inventory.env, configured.cache), compat)
+    return Launched(_surroundings(inventory, configured.files, inventory.env, configured.cache), compat)
 
 
 def is_from_node(inode: Inode[Content]) -> bool:
     return inode.layer is None
 
 
-def _under_apptainer(inventory: Inventory, node: Node) -> Container:
+def _under_apptainer(inventory: Inventory, node: Node) -> Launched:
     """--nv runs no ldconfig, and puts the node's libraries last on LD_LIBRARY_PATH."""
     files = inventory.files.with_inodes(_node_libraries(inventory, node, _APPTAINER_FOLDER))
     cache = read_cache(files, inventory.platform)
@@ -66,7 +66,7 @@ def _under_apptainer(inventory: Inventory, node: Node) -> Container:
     in_order = [*(listed.folder for listed in listed_folders(files)), *sorted(cached)]
     ahead = inventory.env.get("LD_LIBRARY_PATH") or ":".join(dict.fromkeys(filter(cached.__contains__, in_order)))
     env = inventory.env | {"LD_LIBRARY_PATH": f"{ahead}:{_APPTAINER_FOLDER}".lstrip(":")}
-    return Container(_surroundings(inventory, files, env, cache))
+    return Launched(_surroundings(inventory, files, env, cache))
 
 
 def _surroundings(inventory: Inventory, files: Files, env: dict[str, str], cache: dict[str, str]) -> Surroundings:
@@ -103,11 +103,11 @@ def _node_libraries(inventory: Inventory, node: Node, folder: str) -> dict[str, 
     for stem in _NODE_LIBRARIES:
         name = f"{stem}.{node.driver or _ANY_DRIVER}"
         elf = ElfFacts(bits=64, machine=inventory.platform.machine, is_shared=True, soname=f"{stem}.1")
-        inodes[f"{folder}/{name}"] = Inode(Entry(name, "file"), Content(elf))
-        inodes[f"{folder}/{stem}.1"] = Inode(Entry(f"{stem}.1", "symlink", target=name))
-        inodes[f"{folder}/{stem}"] = Inode(Entry(stem, "symlink", target=f"{stem}.1"))
+        inodes[f"{folder}/{name}"] = Inode(TarEntry(name, "file"), Content(elf))
+        inodes[f"{folder}/{stem}.1"] = Inode(TarEntry(f"{stem}.1", "symlink", target=name))
+        inodes[f"{folder}/{stem}"] = Inode(TarEntry(stem, "symlink", target=f"{stem}.1"))
     return inodes
 
 
 def _conf(path: str, line: str) -> dict[str, Inode[Content]]:
-    return {path: Inode(Entry(path, "file"), Content(data=line.encode()))}
+    return {path: Inode(TarEntry(path, "file"), Content(data=line.encode()))}

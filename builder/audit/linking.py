@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from builder.audit.job import Job
+from builder.audit.simulation import Simulation
 from builder.audit.wording import some_of
 from builder.loader.binding import missing_versions, unresolved_symbols
 from builder.loader.elf import plain_name
@@ -23,7 +23,7 @@ class Gap:
     # Symbols, or versions of symbols.
     lacking: tuple[str, ...]
 
-    def describe(self, job: Job) -> str:
+    def describe(self, job: Simulation) -> str:
         lacking = some_of(self.lacking)
         if self.provider is None:
             return f"{self.library.path} needs symbols that no library defines: {lacking}."

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from builder.audit.job import Load
 from builder.audit.run import audit_image
+from builder.audit.simulation import Load
 from builder.matrix.model import Matrix
 from builder.oci.image import Image
 from builder.rules.findings import Finding
@@ -15,7 +15,7 @@ from builder.rules.verdict import Stack
 
 
 @dataclass(frozen=True)
-class Place:
+class AuditedNode:
     node: Node
     pool: str | None = None
     # Only a possibility, so nothing that fails here is an error.
@@ -29,11 +29,11 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Report:
+class AuditReport:
     stack: Stack | None
     everywhere: list[Finding]
-    findings: dict[Place, list[Finding]]
-    loads: dict[Place, list[Load]]
+    findings: dict[AuditedNode, list[Finding]]
+    loads: dict[AuditedNode, list[Load]]
 
     @property
     def all_findings(self) -> list[Finding]:
@@ -49,11 +49,11 @@ def places_for(
     launcher: Launcher | None = None,
     toolkit: str | None = None,
     efa: bool = False,
-) -> list[Place]:
+) -> list[AuditedNode]:
     """The node that the arguments describe, or else the pools, or else a guess for each launcher."""
     is_described = any((driver, gpu, launcher, toolkit, efa))
     if is_described and not pools:
-        return [Place(Node(driver, gpu, launcher or "docker", gpu.arch if gpu else None, efa, toolkit))]
+        return [AuditedNode(Node(driver, gpu, launcher or "docker", gpu.arch if gpu else None, efa, toolkit))]
     places = []
     for pool in map(matrix.pool, pools) if pools else matrix.pools:
         for version in (driver,) if driver else pool.settings.driver:
@@ -61,21 +61,21 @@ def places_for(
             node = Node(
                 version, gpu or own.gpu, launcher or own.launcher, own.arch, efa or own.efa, toolkit or own.toolkit
             )
-            places.append(Place(node, pool.name))
+            places.append(AuditedNode(node, pool.name))
     launchers = cast("Sequence[Launcher]", LAUNCHERS)
-    return list(dict.fromkeys(places)) or [Place(Node(launcher=name), is_guess=True) for name in launchers]
+    return list(dict.fromkeys(places)) or [AuditedNode(Node(launcher=name), is_guess=True) for name in launchers]
 
 
-def report_on(image: Image, places: Sequence[Place], matrix: Matrix) -> Report:
+def report_on(image: Image, places: Sequence[AuditedNode], matrix: Matrix) -> AuditReport:
     audit = audit_image(image, [place.node for place in places], matrix.tables, matrix.config.waivers)
-    findings: dict[Place, list[Finding]] = {}
+    findings: dict[AuditedNode, list[Finding]] = {}
     for place in places:
         found = audit.on_node[place.node]
         if place.is_guess:
             said = [earlier for others in findings.values() for earlier in others]
             found = [one for one in map(_at_most_a_warning, found) if one not in said]
         findings[place] = found
-    return Report(audit.stack, audit.everywhere, findings, {place: audit.loads[place.node] for place in places})
+    return AuditReport(audit.stack, audit.everywhere, findings, {place: audit.loads[place.node] for place in places})
 
 
 def _at_most_a_warning(found: Finding) -> Finding:

@@ -15,8 +15,8 @@ from builder.audit.checks.toolchain import check_toolchain
 from builder.audit.checks.torch_import import check_torch_import, missing_nccl_symbols
 from builder.audit.checks.wheels import check_malformed, check_overwrites, check_torch_build
 from builder.audit.inventory import Inventory
-from builder.audit.job import Job, Load
 from builder.audit.packages import Package, all_packages
+from builder.audit.simulation import Load, Simulation
 from builder.matrix.config import Waiver
 from builder.oci.image import Image
 from builder.rules.findings import Finding, finding
@@ -45,9 +45,9 @@ class Audit:
 def audit_image(image: Image, nodes: Sequence[Node], tables: Tables, waivers: Sequence[Waiver] = ()) -> Audit:
     inventory = Inventory(image, tables)
     # On a node of which nothing is known, only the image decides what loads.
-    bare = Job(inventory, Node())
+    bare = Simulation(inventory, Node())
     stack = _stack(bare)
-    jobs = {node: Job(inventory, node) for node in nodes}
+    jobs = {node: Simulation(inventory, node) for node in nodes}
     by_kind = {_keeps_cache(job.node): job for job in (*jobs.values(), bare)}
     loading = {kind: [found for check in _LOADER_CHECKS for found in check(job)] for kind, job in by_kind.items()}
     everywhere = [found for check in _IMAGE_CHECKS for found in check(inventory)]
@@ -82,7 +82,7 @@ def _is_among(found: Finding, others: Iterable[Finding]) -> bool:
     return essence(found) in map(essence, others)
 
 
-def _stack(job: Job) -> Stack | None:
+def _stack(job: Simulation) -> Stack | None:
     inventory = job.inventory
     if not (inventory.torch and inventory.cuda):
         return None
@@ -107,7 +107,7 @@ def _stack_findings(stack: Stack | None) -> Iterator[Finding]:
             yield finding(verdict.rule, f"{verdict.reason}.")
 
 
-def _node_findings(job: Job, stack: Stack | None) -> Iterator[Finding]:
+def _node_findings(job: Simulation, stack: Stack | None) -> Iterator[Finding]:
     node, architecture = job.node, job.inventory.image.config.architecture
     if node.arch and node.arch != architecture:
         yield finding("cpu-mismatch", f"The image is {architecture} and the node is {node.arch}.")

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 from pydantic import TypeAdapter, ValidationError
 
-from builder.audit.report import Place, Report, places_for, report_on
+from builder.audit.report import AuditedNode, AuditReport, places_for, report_on
 from builder.cli.options import arch_option, driver_option, file_option, json_option, only_option, optional_matrix
 from builder.cli.output import print_findings, print_json, print_line, print_wrapped
 from builder.errors import did_you_mean
@@ -78,7 +78,7 @@ def command(
     return int(any(found.severity == "error" for _, report in reports for found in report.all_findings))
 
 
-def _print(subject: Subject, report: Report) -> None:
+def _print(subject: Subject, report: AuditReport) -> None:
     stack = report.stack
     held = f": torch {stack.torch}, CUDA {stack.cuda}, NCCL {stack.nccl or 'not known'}" if stack else ""
     print_line(subject.name + held, bold=True)
@@ -98,12 +98,12 @@ def _print(subject: Subject, report: Report) -> None:
     print_line(f"\nErrors: {counts['error']}. Warnings: {counts['warning']}. Notes: {counts['info']}.\n")
 
 
-def _image_json(subject: Subject, report: Report) -> dict[str, object]:
+def _image_json(subject: Subject, report: AuditReport) -> dict[str, object]:
     facts = {name: getattr(report.stack, name, None) for name in ("torch", "cuda", "nccl", "kernels")}
     return {"image": subject.name, "digest": subject.image.digest, **facts}
 
 
-def _where(subject: Subject, place: Place | None) -> dict[str, object]:
+def _where(subject: Subject, place: AuditedNode | None) -> dict[str, object]:
     """All but the image are null for what holds on every node."""
     node = place.node if place else None
     return {
@@ -115,12 +115,12 @@ def _where(subject: Subject, place: Place | None) -> dict[str, object]:
     }
 
 
-def _findings_json(subject: Subject, report: Report) -> Iterator[dict[str, object]]:
+def _findings_json(subject: Subject, report: AuditReport) -> Iterator[dict[str, object]]:
     for place, findings in ((None, report.everywhere), *report.findings.items()):
         yield from (found.model_dump() | _where(subject, place) for found in findings)
 
 
-def _loads_json(subject: Subject, report: Report) -> Iterator[dict[str, object]]:
+def _loads_json(subject: Subject, report: AuditReport) -> Iterator[dict[str, object]]:
     for place, loads in report.loads.items():
         for load in loads:
             facts = {name: value for name, value in asdict(load).items() if name != "compat"}

@@ -98,7 +98,7 @@ def command(
 def _home(matrix: Matrix, subject: Subject) -> Reference:
     """A candidate that has been published is taken from there, since staging does not last."""
     if any(cell.name == subject.name for cell in matrix.cells):
-        published = matrix.repository(matrix.config.publish.repository)
+        published = matrix.workspace.repository(matrix.config.publish.repository)
         is_as_reachable = published.transport == "registry" or subject.reference.transport != "registry"
         if is_as_reachable and open_store(published).get_manifest(subject.image.digest):
             return published

@@ -67,4 +67,4 @@ def optional_matrix(file: Path | None, only: Sequence[str] = ()) -> Matrix:
 
 def destination(matrix: Matrix, repository: str | None) -> Reference:
     """A path on the command line is relative to the current folder, and one in matrix.toml to that file."""
-    return parse_repository(repository) if repository else matrix.repository(matrix.config.publish.repository)
+    return parse_repository(repository) if repository else matrix.workspace.repository(matrix.config.publish.repository)

@@ -16,7 +16,7 @@ from builder.cli.output import print_json
 from builder.cli.results import print_publication, publication_json
 from builder.evidence.subjects import subjects
 from builder.outcomes import for_each
-from builder.publish.step import Publisher
+from builder.publish.publisher import Publisher
 
 
 @click.command()

@@ -8,7 +8,7 @@ from builder.cli.output import print_findings, print_json, print_line
 from builder.cli.results import print_how_to_run, print_publication, print_tested, publication_json, tested_json
 from builder.engine.connect import open_engine
 from builder.outcomes import for_each
-from builder.publish.step import Publisher
+from builder.publish.publisher import Publisher
 from builder.release import Released, Releaser
 from builder.runners.request import Request
 

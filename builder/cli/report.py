@@ -32,7 +32,7 @@ def command(
     if markdown and output is None:
         click.echo(text, nl=False)
     else:
-        path = output or matrix.work_folder / "report.html"
+        path = output or matrix.workspace.work_folder / "report.html"
         write_atomically(path, text)
         print_line(str(path))
     return 0

@@ -7,9 +7,9 @@ from builder import github
 from builder.cli.output import print_findings, print_line, print_table, print_wrapped, program_name
 from builder.explain import explain_text
 from builder.publish.gate import TargetStatus
-from builder.publish.step import Move, Publication
+from builder.publish.publisher import Move, Publication
 from builder.rules.findings import Finding
-from builder.runners.step import Tested
+from builder.runners.selftest import Tested
 
 _DONE = {"create": "published", "move": "moved", "keep": "unchanged", "hold": "refused"}
 _PLANNED = {"create": "would create", "move": "would move", "keep": "unchanged", "hold": "would hold"}

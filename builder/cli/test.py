@@ -20,7 +20,7 @@ from builder.rules.versions import same_driver
 from builder.runners.carried import collect_job, emit_job
 from builder.runners.cluster import ClusterTest
 from builder.runners.request import Request
-from builder.runners.step import Tested, run_selftest
+from builder.runners.selftest import Tested, run_selftest
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 

@@ -16,7 +16,7 @@ from builder.files import CHUNK_SIZE, file_sha256, read_chunks
 from builder.loader.binary import MalformedElf
 from builder.loader.contents import read_contents
 from builder.loader.elf import ElfFacts, read_elf
-from builder.oci.entries import Member, open_layer
+from builder.oci.entries import TarMember, open_layer
 from builder.oci.image import Image, Layer
 from builder.oci.layer import END_OF_ARCHIVE, FILE_TIME, tar_header, tar_member, tar_padding, write_layer
 from builder.oci.layout import LocalStore
@@ -88,7 +88,7 @@ def _compat_files(identity: object, unpack: Callable[[Path], None], origin: str,
     return CompatFiles(describe(known["version"], known["note"], tables), layer)
 
 
-def _extract(members: Iterable[Member], name_for: Callable[[str], str | None], folder: Path) -> None:
+def _extract(members: Iterable[TarMember], name_for: Callable[[str], str | None], folder: Path) -> None:
     for entry, _, content in members:
         if content and (name := name_for(entry.path)):
             with (folder / name).open("wb") as file:

@@ -16,7 +16,7 @@ import zstandard
 
 from builder.errors import InputError
 from builder.files import CHUNK_SIZE, as_stream, read_chunks
-from builder.oci.entries import Member, RefusedArchive, checked_members
+from builder.oci.entries import RefusedArchive, TarMember, checked_members
 from builder.oci.manifest import DamagedBlob
 
 _AR_MAGIC = b"!<arch>\n"
@@ -33,7 +33,7 @@ _UNPACKING_ERRORS: tuple[Any, ...] = (
 
 
 @contextmanager
-def open_package(path: Path) -> Iterator[Iterator[Member]]:
+def open_package(path: Path) -> Iterator[Iterator[TarMember]]:
     """The format is told by the first bytes, because a download's name says nothing."""
     try:
         yield checked_members(_tar(path))

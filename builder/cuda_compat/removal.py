@@ -10,8 +10,8 @@ from builder.loader.ld_cache import LD_CACHE, cache_without
 from builder.loader.ldconfig import LD_CONF, folder_on
 from builder.loader.process import LD_PRELOAD_FILE
 from builder.oci import dpkg
-from builder.oci.entries import Entry
-from builder.oci.rewrite import Change, Relinked, Removed
+from builder.oci.entries import TarEntry
+from builder.oci.rewrite import Edit, Relinked, Removed
 
 _PACKAGE = "cuda-compat"
 # NGC's _CUDA_COMPAT_PATH is no search path, and stays: its start-up script builds file names from it.
@@ -33,7 +33,7 @@ class Removal:
             if package.version.partition("-")[0] in self._kept_versions
         }
 
-    def change_to(self, entry: Entry, content: Content | None) -> Change | None:
+    def change_to(self, entry: TarEntry, content: Content | None) -> Edit | None:
         if self._is_doomed(entry.path) or self._is_package_record(entry.path):
             return Removed()
         if entry.kind == "hardlink" and DRIVER_LIBRARY.fullmatch(posixpath.basename(entry.path)):
@@ -81,7 +81,7 @@ class Removal:
             return bool(self._versions) and not any(version in conda[0] for version in self._kept_versions)
         return self.is_removed_package(dpkg.package_of(path) or "")
 
-    def _change_to_link(self, link: Entry) -> Change | None:
+    def _change_to_link(self, link: TarEntry) -> Edit | None:
         target = posixpath.join(posixpath.dirname(link.path), link.target)
         folder, name = posixpath.split(self._files.real_path(target))
         if not self._is_doomed(f"{folder}/{name}"):
@@ -92,7 +92,7 @@ class Removal:
             return Relinked(f"{stem}.so.{version}") if (folder, old) in self._versions else None
         return Removed()
 
-    def _edited(self, path: str, data: bytes) -> Change:
+    def _edited(self, path: str, data: bytes) -> Edit:
         if path in dpkg.DATABASES:
             return dpkg.without_packages(data, self.is_removed_package)
         if path == LD_CACHE:

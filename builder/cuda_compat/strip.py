@@ -12,7 +12,7 @@ from builder.loader.python import find_python
 from builder.oci import dpkg
 from builder.oci.image import Image, Layer, make_image
 from builder.oci.layout import LocalStore
-from builder.oci.rewrite import Change, Removed, patch_layer, rewrite_layer
+from builder.oci.rewrite import Edit, Removed, patch_layer, rewrite_layer
 from builder.parallel import TRANSFERS, parallel_map
 from builder.progress import human_size
 from builder.rules.compat import compat_obstacle
@@ -90,7 +90,7 @@ def _requirement(files: Files, env: Mapping[str, str], doomed: list[CompatCopy],
     return " ".join([require_cuda(cuda), *(require_hosts(copy.library) for copy in kept)])
 
 
-def _changes_in(files: Files, removal: Removal) -> dict[str, Change]:
+def _changes_in(files: Files, removal: Removal) -> dict[str, Edit]:
     changes = {}
     for path, inode in files.walk():
         entry = inode.entry
@@ -127,7 +127,7 @@ def _rebuild(image: Image, contents: ImageContents, dirty: set[int], removal: Re
     return make_image(store, config, [*layers, patch_layer(files, changes)])
 
 
-def _describe_files(files: Files, changes: Mapping[str, Change], removal: Removal) -> Iterator[str]:
+def _describe_files(files: Files, changes: Mapping[str, Edit], removal: Removal) -> Iterator[str]:
     for path, change in sorted(changes.items()):
         inode = files.find(path, follow=False)
         if inode is None or changes.get(path.rpartition("/")[0]) == Removed():

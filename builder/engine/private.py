@@ -16,9 +16,10 @@ import docker
 from docker.errors import DockerException
 
 from builder import progress
-from builder.cache import cache_dir, fingerprint
+from builder.cache import cache_dir
 from builder.errors import EnvironmentFault
 from builder.files import exclusive
+from builder.hashing import fingerprint
 
 _START_SECONDS = 60
 _STOP_SECONDS = 30

@@ -44,4 +44,4 @@ def read_candidate(matrix: Matrix, cell: Cell) -> Candidate:
 
 
 def _path(matrix: Matrix, cell_name: str) -> Path:
-    return matrix.work_folder / "candidates" / f"{cell_name}.json"
+    return matrix.workspace.work_folder / "candidates" / f"{cell_name}.json"

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from pydantic import AwareDatetime
 
-from builder.cache import fingerprint
 from builder.documents import Document
 from builder.evidence.result import Result
+from builder.hashing import fingerprint
 from builder.matrix.config import SelftestSection
 from builder.matrix.model import Matrix
 from builder.oci.manifest import Digest, hex_of
@@ -102,9 +102,9 @@ def user_checks_of(settings: SelftestSection) -> tuple[str, ...]:
 
 
 def evidence_path(matrix: Matrix, evidence: Evidence) -> Path:
-    return matrix.work_folder / "evidence" / f"{hex_of(evidence.digest)[:12]}-{evidence.id}.json"
+    return matrix.workspace.work_folder / "evidence" / f"{hex_of(evidence.digest)[:12]}-{evidence.id}.json"
 
 
 def local_evidence(matrix: Matrix, digest: str) -> list[Evidence]:
-    paths = sorted((matrix.work_folder / "evidence").glob(f"{hex_of(digest)[:12]}-*.json"))
+    paths = sorted((matrix.workspace.work_folder / "evidence").glob(f"{hex_of(digest)[:12]}-*.json"))
     return [evidence for evidence in map(Evidence.read, paths) if evidence.digest == digest]

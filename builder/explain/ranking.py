@@ -1,7 +1,7 @@
 """Decides which of the matching lines explain the failure, and in what order."""
 
 from builder.explain.causes import Cause, Explanation
-from builder.explain.scanning import Hit, Hits, Place
+from builder.explain.scanning import Hit, Hits, Position
 from builder.explain.signatures import Role
 from builder.explain.signs import Sign, read_signs
 from builder.explain.timeouts import Absence, find_absence, waiting_ranks
@@ -107,7 +107,7 @@ def _cause(rule: str, lead: Sign, signs: list[Sign], hits: Hits) -> Cause:
 
 def _best_lines(lead: Sign, agreeing: list[Sign]) -> list[Hit]:
     """The first line of each different message, since ranks repeat each other."""
-    chosen: dict[Place, Hit] = {}
+    chosen: dict[Position, Hit] = {}
     for hit in [lead.hits[0], *lead.support, *(sign.hits[0] for sign in agreeing)]:
         chosen.setdefault(hit.place, hit)
     return [chosen[place] for place in sorted(list(chosen)[:_MOST_LINES])]

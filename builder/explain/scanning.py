@@ -20,7 +20,7 @@ _LONGEST_QUOTE = 500
 _BEFORE_MATCH = 150
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     log: int
     line: int
     # Orders the parts of a line that `parts` divides.
@@ -29,7 +29,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Hit:
-    place: Place
+    place: Position
     file: str | None
     rank: int | None
     text: str
@@ -75,7 +75,7 @@ class _Scanner:
             for part in parts(line):
                 if self._is_wanted(part):
                     self._parts_read += 1
-                    place = Place(index, number, self._parts_read)
+                    place = Position(index, number, self._parts_read)
                     # The parts of a line share its launcher's prefix.
                     rank = rank_of(part, line)
                     for name in self._matches(part):

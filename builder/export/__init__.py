@@ -1,5 +1,5 @@
 """Write an image as one file that a cluster can run or carry in, with a sidecar that ties it to the digest."""
 
-from builder.export.step import Exported, export_image
+from builder.export.exporter import Exported, export_image
 
 __all__ = ["Exported", "export_image"]

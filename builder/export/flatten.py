@@ -6,7 +6,7 @@ import tarfile
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from builder.oci.entries import Entry, open_layer
+from builder.oci.entries import TarEntry, open_layer
 from builder.oci.filesystem import FileSystem, Inode
 from builder.oci.image import Image, Layer
 from builder.oci.layer import END_OF_ARCHIVE, FILE_TIME, tar_file, tar_member
@@ -50,7 +50,7 @@ def flat_tar(image: Image, additions: Mapping[str, str | None]) -> Iterator[byte
 
 
 def _merged(image: Image) -> FileSystem[_Origin]:
-    def listing(layer: Layer) -> list[tuple[Entry, _Origin]]:
+    def listing(layer: Layer) -> list[tuple[TarEntry, _Origin]]:
         with open_layer(image.source, layer.blob) as members:
             return [(it.entry, _Origin(position, max(int(it.header.mtime), 0))) for position, it in enumerate(members)]
 
@@ -66,7 +66,7 @@ def _with_additions(
     texts: dict[Inode[_Origin], str] = {}
     for name, text in additions.items():
         path = posixpath.normpath(posixpath.join("/", name))
-        inode: Inode[_Origin] = Inode(Entry(path, "folder" if text is None else "file"))
+        inode: Inode[_Origin] = Inode(TarEntry(path, "folder" if text is None else "file"))
         if text is not None:
             texts[inode] = text
         if text is not None or not files.find(path):

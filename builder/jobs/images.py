@@ -45,7 +45,7 @@ def sidecar_path(file: Path) -> Path:
 
 
 def shared_folder(matrix: Matrix, pool: Pool) -> Path:
-    return (matrix.folder / Path(pool.settings.slurm.folder).expanduser()).absolute()
+    return (matrix.workspace.folder / Path(pool.settings.slurm.folder).expanduser()).absolute()
 
 
 def scheduler_of(pool: Pool, launcher: Launcher) -> SchedulerSection:

@@ -13,7 +13,7 @@ from builder.files import CHUNK_SIZE
 from builder.loader.binary import MalformedElf
 from builder.loader.elf import ElfFacts, read_elf
 from builder.loader.elf_layout import MAGIC
-from builder.oci.entries import Entry, RefusedArchive, open_layer
+from builder.oci.entries import RefusedArchive, TarEntry, open_layer
 from builder.oci.filesystem import FileSystem
 from builder.oci.image import Image
 from builder.oci.manifest import Descriptor
@@ -51,7 +51,7 @@ class Content:
 
 
 Files = FileSystem[Content]
-LayerContents = list[tuple[Entry, Content | None]]
+LayerContents = list[tuple[TarEntry, Content | None]]
 
 
 @dataclass(frozen=True)
@@ -118,16 +118,16 @@ def _scan(source: BlobSource, blob: Descriptor) -> list[list[Any]]:
     return records
 
 
-def _is_kept(entry: Entry) -> bool:
+def _is_kept(entry: TarEntry) -> bool:
     return bool(_KEPT.search(entry.path)) or (entry.path.endswith(".conf") and entry.size <= _MAX_CONF_BYTES)
 
 
-def _kept_part(entry: Entry, data: bytes) -> bytes:
+def _kept_part(entry: TarEntry, data: bytes) -> bytes:
     """Of a package's metadata, the fields without the README that follows them."""
     return data.partition(b"\n\n")[0] if entry.path.endswith(("/METADATA", "/PKG-INFO")) else data
 
 
-def _inspect(entry: Entry, file: IO[bytes]) -> dict[str, Any] | None:
+def _inspect(entry: TarEntry, file: IO[bytes]) -> dict[str, Any] | None:
     start = file.read(_ELF_START)
     if not start.startswith(MAGIC) or start.endswith(_ET_REL):
         return None
@@ -142,7 +142,7 @@ def _inspect(entry: Entry, file: IO[bytes]) -> dict[str, Any] | None:
 
 
 def _decoded(records: list[list[Any]]) -> LayerContents:
-    return [(Entry._make(record[:-1]), record[-1] and _content(**record[-1])) for record in records]
+    return [(TarEntry._make(record[:-1]), record[-1] and _content(**record[-1])) for record in records]
 
 
 def _content(elf: object = None, problem: str | None = None, data: str | None = None) -> Content:

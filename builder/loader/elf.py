@@ -10,7 +10,7 @@ from zlib_ng import zlib_ng
 
 from builder.documents import Record
 from builder.loader.binary import Binary, MalformedElf, Strings
-from builder.loader.elf_layout import ElfLayout, Tag
+from builder.loader.elf_layout import DynamicTag, ElfLayout
 from builder.loader.fatbin import KernelGroup, read_fatbins
 from builder.loader.symbols import read_symbols
 
@@ -71,13 +71,13 @@ def plain_name(symbol: str) -> str:
 def read_elf(file: IO[bytes]) -> ElfFacts:
     """The facts of a seekable file. Raises MalformedElf."""
     elf = ElfLayout(Binary(file))
-    strings_at, strings_size = elf.offset_of(Tag.STRTAB) or 0, elf.value(Tag.STRSZ) or 0
+    strings_at, strings_size = elf.offset_of(DynamicTag.STRTAB) or 0, elf.value(DynamicTag.STRSZ) or 0
     strings = Strings(elf.binary.read(strings_at, strings_size, "string table"))
 
-    def text(tag: Tag) -> str | None:
+    def text(tag: DynamicTag) -> str | None:
         return None if (offset := elf.value(tag)) is None else strings.at(offset)
 
-    symbols, soname = read_symbols(elf, strings), text(Tag.SONAME)
+    symbols, soname = read_symbols(elf, strings), text(DynamicTag.SONAME)
     kernels, kernels_problem = _kernels(elf)
     nccl_version, nccl_plugin_symbols = _nccl(elf) if (soname or "").startswith("libnccl.so") else (None, ())
     return ElfFacts(
@@ -85,10 +85,10 @@ def read_elf(file: IO[bytes]) -> ElfFacts:
         machine=elf.machine,
         is_shared=elf.kind == _ET_DYN,
         soname=soname,
-        needed=tuple(map(strings.at, elf.dynamic.get(Tag.NEEDED, ()))),
-        rpath=text(Tag.RPATH),
-        runpath=text(Tag.RUNPATH),
-        searches_defaults=not (elf.value(Tag.FLAGS_1) or 0) & _DF_1_NODEFLIB,
+        needed=tuple(map(strings.at, elf.dynamic.get(DynamicTag.NEEDED, ()))),
+        rpath=text(DynamicTag.RPATH),
+        runpath=text(DynamicTag.RUNPATH),
+        searches_defaults=not (elf.value(DynamicTag.FLAGS_1) or 0) & _DF_1_NODEFLIB,
         versions=tuple(symbols.versions),
         needed_versions=symbols.needed_versions,
         packed_exports=_pack(symbols.exports),

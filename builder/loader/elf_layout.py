@@ -13,7 +13,7 @@ _PT_LOAD, _PT_DYNAMIC = 1, 2
 _SHT_NOBITS = 8
 
 
-class Tag(IntEnum):
+class DynamicTag(IntEnum):
     NEEDED = 1
     HASH = 4
     STRTAB = 5
@@ -72,10 +72,10 @@ class ElfLayout:
         self.sections = self._read_sections(sections_at, sections, names)
         self.dynamic = self._read_dynamic()
 
-    def value(self, tag: Tag) -> int | None:
+    def value(self, tag: DynamicTag) -> int | None:
         return self.dynamic[tag][-1] if tag in self.dynamic else None
 
-    def offset_of(self, tag: Tag) -> int | None:
+    def offset_of(self, tag: DynamicTag) -> int | None:
         """Where in the file the table lies that a dynamic entry gives the address of."""
         if (address := self.value(tag)) is None:
             return None

@@ -4,8 +4,8 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
+from builder.loader.abi import Abi
 from builder.loader.contents import Files
-from builder.loader.platform import Platform
 
 LD_CACHE = "/etc/ld.so.cache"
 
@@ -24,7 +24,7 @@ class _Row(NamedTuple):
     capabilities: int
 
 
-def read_cache(files: Files, platform: Platform) -> dict[str, str]:
+def read_cache(files: Files, platform: Abi) -> dict[str, str]:
     """The path of each name. Like the loader, this takes a damaged cache for an empty one."""
     content = files.content(LD_CACHE)
     cache, rows = _parse(content.data if content and content.data else b"")

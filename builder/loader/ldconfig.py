@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from builder.loader.abi import Abi
 from builder.loader.contents import Content, Files, elf_of, text_of
-from builder.loader.platform import Platform
-from builder.oci.entries import Entry
+from builder.oci.entries import TarEntry
 from builder.oci.filesystem import MAX_LINK_DEPTH, Inode
 
 LD_CONF = "/etc/ld.so.conf"
@@ -60,7 +60,7 @@ def folder_on(line: str) -> str | None:
     return folder if folder.startswith("/") else None
 
 
-def ldconfig(files: Files, platform: Platform) -> Configured:
+def ldconfig(files: Files, platform: Abi) -> Configured:
     folders: dict[str, str] = {}
     for folder in (*(listed.folder for listed in listed_folders(files)), *platform.default_folders):
         folders.setdefault(files.real_path(folder), folder)
@@ -72,13 +72,13 @@ def ldconfig(files: Files, platform: Platform) -> Configured:
             present = files.find(path, follow=False)
             is_current = files.find(path) is files.find(f"{folder}/{best.name}")
             if not is_current and (present is None or present.is_symlink) and "/" not in soname:
-                links[path] = Inode(Entry(path, "symlink", target=best.name))
+                links[path] = Inode(TarEntry(path, "symlink", target=best.name))
             cache.setdefault(soname, path)
         files = files.with_inodes(links)
     return Configured(files, cache)
 
 
-def _best_by_soname(files: Files, folder: str, platform: Platform) -> dict[str, _Candidate]:
+def _best_by_soname(files: Files, folder: str, platform: Abi) -> dict[str, _Candidate]:
     best: dict[str, _Candidate] = {}
     for name in files.names(folder):
         if not (name.startswith(("lib", "ld-")) and ".so" in name):

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from builder.loader.abi import Abi
 from builder.loader.contents import Content, Files, text_of
 from builder.loader.elf import ElfFacts
-from builder.loader.platform import Platform
 from builder.oci.filesystem import Inode
 
 LD_PRELOAD_FILE = "/etc/ld.so.preload"
@@ -20,7 +20,7 @@ class Surroundings:
     """All that the loader consults."""
 
     files: Files
-    platform: Platform
+    platform: Abi
     env: Mapping[str, str]
     cache: Mapping[str, str]
     working_folder: str = "/"

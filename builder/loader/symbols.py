@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from builder.loader.binary import MalformedElf, Strings
-from builder.loader.elf_layout import ElfLayout, Tag
+from builder.loader.elf_layout import DynamicTag, ElfLayout
 
 MAX_SYMBOLS = 2_000_000
 
@@ -27,13 +27,13 @@ class Symbols:
 
 def read_symbols(elf: ElfLayout, strings: Strings) -> Symbols:
     symbols = Symbols()
-    if (table_at := elf.offset_of(Tag.SYMTAB)) is None:
+    if (table_at := elf.offset_of(DynamicTag.SYMTAB)) is None:
         return symbols
     count = _symbol_count(elf)
     if count > MAX_SYMBOLS:
         raise MalformedElf(f"its {count} symbols are over the limit of {MAX_SYMBOLS}")
     version_names = _read_versions(elf, strings, symbols)
-    versions_at = elf.offset_of(Tag.VERSYM)
+    versions_at = elf.offset_of(DynamicTag.VERSYM)
     indexes = (0,) * count
     if versions_at is not None:
         indexes = elf.binary.record(f"{elf.order}{count}H", versions_at, "symbol versions")
@@ -53,9 +53,9 @@ def _symbol_count(elf: ElfLayout) -> int:
     if section := elf.sections.get(".dynsym"):
         return section.size // struct.calcsize(elf.formats.symbol)
     word = elf.order + "I"
-    if (offset := elf.offset_of(Tag.HASH)) is not None:
+    if (offset := elf.offset_of(DynamicTag.HASH)) is not None:
         return int(elf.binary.record(word, offset + 4, "hash table")[0])
-    if (offset := elf.offset_of(Tag.GNU_HASH)) is None:
+    if (offset := elf.offset_of(DynamicTag.GNU_HASH)) is None:
         return 0
     buckets, first_hashed, bloom_words = elf.binary.record(elf.order + "III", offset, "hash table")
     buckets_at = offset + 16 + bloom_words * elf.bits // 8
@@ -82,12 +82,12 @@ def _read_versions(elf: ElfLayout, strings: Strings, symbols: Symbols) -> dict[i
             yield offset, *fields
             offset = offset + step if step else None
 
-    for offset, flags, index, name_at in linked("2xHH6xII", elf.offset_of(Tag.VERDEF)):
+    for offset, flags, index, name_at in linked("2xHH6xII", elf.offset_of(DynamicTag.VERDEF)):
         (name,) = elf.binary.record(elf.order + "I", offset + name_at, "symbol versions")
         symbols.versions.append(strings.at(name))
         if not flags & _BASE_VERSION:
             names[index] = name
-    for offset, library, first in linked("4xIII", elf.offset_of(Tag.VERNEED)):
+    for offset, library, first in linked("4xIII", elf.offset_of(DynamicTag.VERNEED)):
         for _, flags, index, name in linked("4xHHII", offset + first):
             names[index & _VERSION_INDEX] = name
             if not flags & _WEAK_VERSION:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from packaging.utils import canonicalize_name
 from pydantic import AfterValidator, Field, StrictBool, model_validator
 
+from builder.documents import Migrations
 from builder.errors import did_you_mean
 from builder.matrix.schedulers import LITERAL, KubernetesSection, SlurmSection, Variable, shaped
 from builder.rules.findings import catalogue
@@ -28,6 +29,7 @@ from builder.rules.spellings import (
 from builder.rules.tables import Tables
 
 SCHEMA = 1
+MIGRATIONS: Migrations = {}
 
 
 def _known_rule(rule: str) -> str:

@@ -10,8 +10,8 @@ from builder.matrix.cells import Cell, expand_cells
 from builder.matrix.config import Config
 from builder.matrix.pools import Pool, Target, resolve_pool
 from builder.matrix.reading import read_config
-from builder.oci.reference import Reference, parse_reference, parse_repository
 from builder.rules.tables import Tables, shipped_tables
+from builder.workspace import Workspace
 
 DEFAULT_FILE = Path("matrix.toml")
 
@@ -22,33 +22,13 @@ class Matrix:
     config: Config
     tables: Tables
     pools: tuple[Pool, ...]
-    # The selected ones, and all of them.
+    # `cells` holds the selected ones, and `all_cells` every one that the file describes.
     cells: tuple[Cell, ...]
     all_cells: tuple[Cell, ...]
 
     @property
-    def folder(self) -> Path:
-        return self.path.parent
-
-    @property
-    def work_folder(self) -> Path:
-        """Where steps leave candidates and evidence for each other."""
-        return self.folder / ".build-images"
-
-    def cell_folder(self, cell: Cell) -> Path:
-        return self.folder / "images" / "cells" / cell.name
-
-    def reference(self, text: str) -> Reference:
-        """An image named in the file, where a path is relative to the file."""
-        return self._anchored(parse_reference(text))
-
-    def repository(self, text: str) -> Reference:
-        return self._anchored(parse_repository(text))
-
-    def _anchored(self, reference: Reference) -> Reference:
-        if reference.transport in ("oci", "docker-archive"):
-            return replace(reference, location=str(self.folder / reference.location))
-        return reference
+    def workspace(self) -> Workspace:
+        return Workspace(self.path)
 
     def pool(self, name: str) -> Pool:
         for pool in self.pools:
@@ -87,7 +67,7 @@ def matrix_from(config: Config, path: Path = DEFAULT_FILE) -> Matrix:
     for key, text in {"repository": config.publish.repository, "staging": config.publish.staging}.items():
         try:
             if text is not None:
-                matrix.repository(text)
+                matrix.workspace.repository(text)
         except InputError as error:
             raise InputError(f"{path}: publish.{key}: {error}") from None
     return matrix

@@ -3,8 +3,8 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from builder.cache import fingerprint
 from builder.errors import InputError, did_you_mean
+from builder.hashing import fingerprint
 from builder.matrix.config import PoolSection
 from builder.rules.hardware import Gpu, Node, find_gpu
 from builder.rules.spellings import Arch, Level

@@ -10,8 +10,9 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from builder import toml
+from builder.documents import migrated
 from builder.errors import InputError, did_you_mean
-from builder.matrix.config import SCHEMA, Config
+from builder.matrix.config import MIGRATIONS, SCHEMA, Config
 
 _EXPECTED = {
     "bool_type": "expected true or false, without quotes",
@@ -49,7 +50,7 @@ def read_config(path: Path) -> Config:
         if data["schema"] > SCHEMA:
             raise InputError(f"{path} has schema {data['schema']}, which needs a newer build-images.")
     try:
-        return Config.model_validate(data)
+        return Config.model_validate(migrated(data, MIGRATIONS))
     except ValidationError as error:
         lines = (f"{path}: {_key(problem['loc'])}: {_cause(problem)}" for problem in _root_problems(error))
         raise InputError("\n".join(lines)) from None

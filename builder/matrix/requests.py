@@ -10,9 +10,9 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from builder.cache import fingerprint
 from builder.errors import InputError
 from builder.files import file_sha256
+from builder.hashing import fingerprint
 from builder.network import redact
 
 _ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
@@ -47,7 +47,7 @@ class Location:
 
 
 @dataclass(frozen=True)
-class Request:
+class PackageRequest:
     # Without an address: that is in `location`.
     requirement: Requirement
     # Where it was written, for messages.
@@ -81,7 +81,7 @@ class Request:
             raise InputError(f"{self.origin}: {file} has the SHA-256 {sha256}, which is not among the hashes given.")
 
 
-def parse_request(text: str, origin: str, folder: Path, hashes: frozenset[str] = frozenset()) -> Request:
+def parse_request(text: str, origin: str, folder: Path, hashes: frozenset[str] = frozenset()) -> PackageRequest:
     """`text` is a requirement as pip takes it, and paths in it are relative to `folder`."""
     # A semicolon can be part of an address, so there the marker needs a space beside it.
     target, *marker = re.split(r"\s+;|;\s+", text, maxsplit=1)
@@ -91,7 +91,7 @@ def parse_request(text: str, origin: str, folder: Path, hashes: frozenset[str] =
     refuse_variable_start(address, origin)
     try:
         if not (named or re.match(r"[\w+]+://|[./~]|[\w.-]+/", address) or address.endswith(_ARCHIVES)):
-            return Request(Requirement(text), origin, hashes=hashes)
+            return PackageRequest(Requirement(text), origin, hashes=hashes)
         address, _, fragment = address.partition("#")
         options = {key: values[0] for key, values in parse_qs(fragment).items()}
         address, extras = re.fullmatch(r"(.*?)(\[[\w\s,.-]*\])?", address).groups("")  # type: ignore[union-attr]
@@ -107,7 +107,7 @@ def parse_request(text: str, origin: str, folder: Path, hashes: frozenset[str] =
         hashes |= {options["sha256"].lower()}
     if hashes and location.is_git:
         raise InputError(f"{origin}: a git revision has no hash to check. Name a commit instead.")
-    return Request(requirement, origin, location, hashes)
+    return PackageRequest(requirement, origin, location, hashes)
 
 
 def expand_variables(text: str, origin: str) -> str:

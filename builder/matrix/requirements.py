@@ -11,7 +11,7 @@ from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
 from builder.errors import InputError
 from builder.matrix.cells import Cell
 from builder.matrix.reading import read_text
-from builder.matrix.requests import Request, parse_request, refuse_broken_login, refuse_variable_start
+from builder.matrix.requests import PackageRequest, parse_request, refuse_broken_login, refuse_variable_start
 from builder.network import redact
 
 _OPTION = re.compile(r"(--[\w-]+|-\w)[\s=]*(.*)")
@@ -36,21 +36,21 @@ class IndexOption:
 
 
 @dataclass
-class Requests:
-    packages: list[Request] = field(default_factory=list)
-    source: list[Request] = field(default_factory=list)
-    build_packages: list[Request] = field(default_factory=list)
+class PackageRequests:
+    packages: list[PackageRequest] = field(default_factory=list)
+    source: list[PackageRequest] = field(default_factory=list)
+    build_packages: list[PackageRequest] = field(default_factory=list)
     # The rest is from requirements files.
-    listed: list[Request] = field(default_factory=list)
-    constraints: list[Request] = field(default_factory=list)
+    listed: list[PackageRequest] = field(default_factory=list)
+    constraints: list[PackageRequest] = field(default_factory=list)
     index_options: list[IndexOption] = field(default_factory=list)
 
     @property
-    def wanted(self) -> list[Request]:
+    def wanted(self) -> list[PackageRequest]:
         return [*self.source, *self.packages, *self.listed]
 
     @property
-    def to_build(self) -> dict[str, list[Request]]:
+    def to_build(self) -> dict[str, list[PackageRequest]]:
         """For each package that is built from source, all that is asked of it. One with an address comes first."""
         names = {request.name for request in self.source}
         names |= {request.name for request in self.wanted if request.location and not request.location.is_wheel}
@@ -58,14 +58,14 @@ class Requests:
         return {name: [request for request in ordered if request.name == name] for name in sorted(names)}
 
     @property
-    def direct_wheels(self) -> dict[str, Request]:
+    def direct_wheels(self) -> dict[str, PackageRequest]:
         requests = [*self.build_packages, *self.wanted]
         return {request.name: request for request in requests if request.location and request.location.is_wheel}
 
 
-def requests_of(cell: Cell) -> Requests:
+def requests_of(cell: Cell) -> PackageRequests:
     """Without what a marker rules out for this cell. The files are read now, since only some steps need them."""
-    requests = Requests()
+    requests = PackageRequests()
     for key in ("packages", "source", "build_packages"):
         getattr(requests, key).extend(parse_request(text, key, cell.folder) for text in getattr(cell.image, key))
     for name in cell.image.requirements:
@@ -76,7 +76,7 @@ def requests_of(cell: Cell) -> Requests:
     return requests
 
 
-def applies_to(cell: Cell, request: Request) -> bool:
+def applies_to(cell: Cell, request: PackageRequest) -> bool:
     environment = {
         "implementation_name": "cpython",
         "implementation_version": f"{cell.python}.0",
@@ -94,8 +94,8 @@ def applies_to(cell: Cell, request: Request) -> bool:
         raise InputError(f"{request.origin}: the marker cannot be evaluated: {error}") from None
 
 
-def _refuse_contradictions(requests: Requests) -> None:
-    placed: dict[str, Request] = {}
+def _refuse_contradictions(requests: PackageRequests) -> None:
+    placed: dict[str, PackageRequest] = {}
     for request in requests.wanted:
         if request.location and (first := placed.setdefault(request.name, request)).location != request.location:
             raise InputError(f"{first.origin} and {request.origin} give different addresses for {request.name}.")
@@ -109,10 +109,10 @@ def _refuse_contradictions(requests: Requests) -> None:
 @dataclass
 class _FileReader:
     folder: Path
-    requests: Requests
+    requests: PackageRequests
     _including: list[Path] = field(default_factory=list)
 
-    def read(self, path: Path, into: list[Request], named_at: str) -> None:
+    def read(self, path: Path, into: list[PackageRequest], named_at: str) -> None:
         if path.resolve() in self._including:
             raise InputError(f"{named_at}: {path} includes itself.")
         try:
@@ -129,7 +129,7 @@ class _FileReader:
                 into.append(parse_request(requirement, origin, self.folder, _hashes("".join(options), origin)))
         self._including.pop()
 
-    def _option(self, name: str, value: str, path: Path, into: list[Request], origin: str) -> None:
+    def _option(self, name: str, value: str, path: Path, into: list[PackageRequest], origin: str) -> None:
         refuse_broken_login(value, origin)
         if name in ("--requirement", "--constraint"):
             if "://" in value:

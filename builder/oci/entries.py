@@ -19,7 +19,7 @@ MAX_PATH_LENGTH = 4096
 Kind = Literal["file", "folder", "symlink", "hardlink", "device"]
 
 
-class Entry(NamedTuple):
+class TarEntry(NamedTuple):
     # Absolute and normalised.
     path: str
     kind: Kind
@@ -31,8 +31,8 @@ class Entry(NamedTuple):
     target: str = ""
 
 
-class Member(NamedTuple):
-    entry: Entry
+class TarMember(NamedTuple):
+    entry: TarEntry
     header: tarfile.TarInfo
     # For a file, and only until the next member is taken.
     content: IO[bytes] | None
@@ -43,7 +43,7 @@ class RefusedArchive(InputError):
 
 
 @contextmanager
-def open_layer(source: BlobSource, blob: Descriptor) -> Iterator[Iterator[Member]]:
+def open_layer(source: BlobSource, blob: Descriptor) -> Iterator[Iterator[TarMember]]:
     """The members in order. Take them all: the digest is checked after the last."""
     try:
         yield checked_members(read_tar(source, blob))
@@ -57,7 +57,7 @@ def open_layer(source: BlobSource, blob: Descriptor) -> Iterator[Iterator[Member
         raise DamagedBlob(f"Layer {blob.digest} in {source} is refused: {problem}.") from None
 
 
-def checked_members(tar: Iterable[bytes]) -> Iterator[Member]:
+def checked_members(tar: Iterable[bytes]) -> Iterator[TarMember]:
     claimed = 0
     for count, (header, content) in enumerate(tar_members(_within_size(tar)), 1):
         if count > MAX_FILES:
@@ -66,7 +66,7 @@ def checked_members(tar: Iterable[bytes]) -> Iterator[Member]:
             raise RefusedArchive(f"{header.name} claims a negative size")
         claimed += header.size
         _check_size(claimed)
-        yield Member(_entry(header), header, content)
+        yield TarMember(_entry(header), header, content)
 
 
 def _within_size(tar: Iterable[bytes]) -> Iterator[bytes]:
@@ -82,7 +82,7 @@ def _check_size(size: int) -> None:
         raise RefusedArchive(f"it unpacks to more than {human_size(MAX_UNPACKED_BYTES)}")
 
 
-def _entry(header: tarfile.TarInfo) -> Entry:
+def _entry(header: tarfile.TarInfo) -> TarEntry:
     if max(len(header.name), len(header.linkname)) > MAX_PATH_LENGTH:
         raise RefusedArchive(f"{header.name[:80]} has a path or link of over {MAX_PATH_LENGTH} characters")
     kind: Kind = "file" if header.isreg() else "folder" if header.isdir() else "device"
@@ -91,7 +91,7 @@ def _entry(header: tarfile.TarInfo) -> Entry:
         kind, target = "symlink", header.linkname
     elif header.islnk():
         kind, target = "hardlink", _absolute(header.linkname)
-    return Entry(_absolute(header.name), kind, header.mode, header.uid, header.gid, header.size, target)
+    return TarEntry(_absolute(header.name), kind, header.mode, header.uid, header.gid, header.size, target)
 
 
 def _absolute(name: str) -> str:

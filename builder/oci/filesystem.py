@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Generic, TypeVar
 
-from builder.oci.entries import Entry
+from builder.oci.entries import TarEntry
 from builder.oci.manifest import DamagedBlob
 
 Content = TypeVar("Content")
@@ -21,7 +21,7 @@ MAX_LINK_DEPTH = 40
 class Inode(Generic[Content]):
     """Hard links share one. Its entry is the member that holds the bytes."""
 
-    entry: Entry
+    entry: TarEntry
     # Whatever the reader of the layer kept of the file.
     content: Content | None = None
     # The position of its layer in the image, or None for a file that no layer holds.
@@ -43,9 +43,9 @@ class Inode(Generic[Content]):
 
 class FileSystem(Generic[Content]):
     def __init__(self, root: Inode[Content] | None = None) -> None:
-        self._root: Inode[Content] = root or Inode(Entry("/", "folder"))
+        self._root: Inode[Content] = root or Inode(TarEntry("/", "folder"))
 
-    def add_layer(self, layer: int, members: Iterable[tuple[Entry, Content | None]]) -> None:
+    def add_layer(self, layer: int, members: Iterable[tuple[TarEntry, Content | None]]) -> None:
         """As overlayfs does it: the layer is unpacked alone, then laid over the ones below."""
         upper: FileSystem[Content] = FileSystem()
         # Most members share their folder with the one before.
@@ -77,7 +77,7 @@ class FileSystem(Generic[Content]):
             for part in filter(None, self.real_path(parent).split("/")):
                 child = folder.children.get(part)
                 if child is None or child not in copies:
-                    child = _copied(child) if child and child.is_folder else Inode(Entry(part, "folder"))
+                    child = _copied(child) if child and child.is_folder else Inode(TarEntry(part, "folder"))
                     copies.add(child)
                     folder.children[part] = child
                 folder = child
@@ -152,7 +152,7 @@ class FileSystem(Generic[Content]):
     def _make_folder(self, path: str) -> Inode[Content]:
         folder = self._root
         for part in filter(None, self.real_path(path).split("/")):
-            folder = folder.children.get(part) or folder.children.setdefault(part, Inode(Entry(part, "folder")))
+            folder = folder.children.get(part) or folder.children.setdefault(part, Inode(TarEntry(part, "folder")))
             if not folder.is_folder:
                 raise DamagedBlob(
                     f"A layer puts files in {path}, which is a file or lies behind more than {MAX_LINK_DEPTH} links."

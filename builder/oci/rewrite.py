@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from builder import __version__
-from builder.oci.entries import Entry, open_layer
+from builder.oci.entries import TarEntry, open_layer
 from builder.oci.filesystem import WHITEOUT, FileSystem
 from builder.oci.image import Layer
 from builder.oci.layer import END_OF_ARCHIVE, FILE_TIME, tar_member, write_layer
@@ -29,10 +29,10 @@ class Relinked:
 
 
 # Bytes are a file's new content.
-Change = Removed | Relinked | bytes
+Edit = Removed | Relinked | bytes
 
 
-def rewrite_layer(source: BlobSource, layer: Layer, entries: Sequence[Entry], changes: Mapping[str, Change]) -> Layer:
+def rewrite_layer(source: BlobSource, layer: Layer, entries: Sequence[TarEntry], changes: Mapping[str, Edit]) -> Layer:
     """The layer with `changes` made. All else keeps its order, owner, mode, time and attributes."""
     described = {
         path: hashlib.sha256(change).hexdigest() if isinstance(change, bytes) else repr(change)
@@ -42,7 +42,7 @@ def rewrite_layer(source: BlobSource, layer: Layer, entries: Sequence[Entry], ch
     return memo.get_or_make(lambda: write_layer(LocalStore(), _rewritten(source, layer, entries, changes)))
 
 
-def patch_layer(files: FileSystem[Any], changes: Mapping[str, Change]) -> Layer:
+def patch_layer(files: FileSystem[Any], changes: Mapping[str, Edit]) -> Layer:
     """A layer that makes `changes` when it is laid over `files`."""
     # Without its own entry, a folder would lose its owner and mode.
     folders = {folder for path in changes for folder in _ancestors(path)}
@@ -63,7 +63,7 @@ def patch_layer(files: FileSystem[Any], changes: Mapping[str, Change]) -> Layer:
 
 
 def _rewritten(
-    source: BlobSource, layer: Layer, entries: Sequence[Entry], changes: Mapping[str, Change]
+    source: BlobSource, layer: Layer, entries: Sequence[TarEntry], changes: Mapping[str, Edit]
 ) -> Iterator[bytes]:
     # When a removed file has a hard link that stays, the first such link takes over its content.
     heirs = {
@@ -93,7 +93,7 @@ def _rewritten(
     yield END_OF_ARCHIVE
 
 
-def _apply(change: Change, header: tarfile.TarInfo) -> io.BytesIO | None:
+def _apply(change: Edit, header: tarfile.TarInfo) -> io.BytesIO | None:
     header.pax_headers = _without(header.pax_headers, "size", "linkpath")
     if isinstance(change, bytes):
         header.type, header.linkname, header.size = tarfile.REGTYPE, "", len(change)

@@ -32,7 +32,11 @@ def veto(matrix: Matrix, subject: Subject) -> str | None:
         progress.say(f"Asking {command[0]} about {subject.name}")
         try:
             done = subprocess.run(
-                command, cwd=matrix.folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+                command,
+                cwd=matrix.workspace.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
             )
         except OSError as error:
             raise EnvironmentFault(f"publish.veto: cannot run {command[0]}: {error.strerror}.") from None

@@ -17,7 +17,7 @@ from builder.rules.spellings import Launcher
 from builder.runners import kubernetes, slurm
 from builder.runners.cluster import ClusterTest, Export
 from builder.runners.request import Request
-from builder.runners.step import Tested, record_run
+from builder.runners.selftest import Tested, record_run
 
 _RECORD, _INSTRUCTIONS, _SCRIPT = "job.json", "README.txt", "run.sh"
 

@@ -19,8 +19,8 @@ from builder.oci.reference import Reference
 from builder.rules.spellings import Launcher
 from builder.runners.kubernetes import run_on_kubernetes
 from builder.runners.request import GRACE_SECONDS, Request
+from builder.runners.selftest import Tested, record_run
 from builder.runners.slurm import require_slurm, run_on_slurm
-from builder.runners.step import Tested, record_run
 
 # Writes the image into a folder in the launcher's format, and returns the file.
 Export = Callable[[Image, Path], Path]
@@ -83,7 +83,7 @@ class ClusterTest:
     @property
     def staging(self) -> Reference | None:
         staging = self.matrix.config.publish.staging
-        return self.matrix.repository(staging) if staging else None
+        return self.matrix.workspace.repository(staging) if staging else None
 
     def _pullable(self, subject: Subject) -> str:
         image, home = subject.image, subject.reference

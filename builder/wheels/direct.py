@@ -4,11 +4,11 @@ from pathlib import Path
 
 from builder.downloads import cached_path
 from builder.errors import EnvironmentFault
-from builder.matrix.requests import Request, expand_variables, hide_variables
+from builder.matrix.requests import PackageRequest, expand_variables, hide_variables
 from builder.wheels.indexes import Indexes
 
 
-def fetch_direct(request: Request, indexes: Indexes, sha256: str | None = None) -> Path:
+def fetch_direct(request: PackageRequest, indexes: Indexes, sha256: str | None = None) -> Path:
     """The file in the cache. `sha256` is the lock's, where there is one."""
     location = request.location
     assert location

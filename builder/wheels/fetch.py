@@ -7,7 +7,7 @@ from pathlib import Path
 from builder import progress
 from builder.downloads import cached_path, drop_if_damaged
 from builder.errors import EnvironmentFault
-from builder.matrix.requests import Request
+from builder.matrix.requests import PackageRequest
 from builder.network import is_offline
 from builder.wheels.direct import fetch_direct
 from builder.wheels.indexes import Indexes
@@ -55,7 +55,7 @@ def start_downloads(
     return downloads
 
 
-def _request_for(wheel: LockedWheel, resolver: Resolver) -> Request | None:
+def _request_for(wheel: LockedWheel, resolver: Resolver) -> PackageRequest | None:
     """The requirement that gives this very file an address. A build's tools can hold another release of it."""
     request = resolver.direct.get(wheel.name)
     return request if request and request.location and request.location.file == wheel.file else None

@@ -12,7 +12,7 @@ from builder.cache import Memo, scratch_folder
 from builder.downloads import cached_path
 from builder.errors import EnvironmentFault, InputError
 from builder.files import file_sha256
-from builder.matrix.requests import Request, expand_variables, hide_variables
+from builder.matrix.requests import PackageRequest, expand_variables, hide_variables
 from builder.network import is_offline, redact
 from builder.oci.layer import FILE_TIME
 
@@ -21,7 +21,7 @@ _ARCHIVE = "checkout.tar"
 _OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 
-def fetch_revision(request: Request, commit: str | None = None) -> tuple[str, Path]:
+def fetch_revision(request: PackageRequest, commit: str | None = None) -> tuple[str, Path]:
     """The commit and its archive. Without `commit`, it is what the requested revision means today."""
     location = request.location
     assert location

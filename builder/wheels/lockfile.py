@@ -3,16 +3,16 @@
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import Field
 
-from builder.cache import fingerprint
-from builder.documents import Document, Record
+from builder.documents import Document, Record, SparseRecord
 from builder.errors import InputError
+from builder.hashing import fingerprint
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
-from builder.matrix.requests import Request
+from builder.matrix.requests import PackageRequest
 from builder.matrix.requirements import requests_of
 from builder.oci.manifest import Digest
 from builder.rules.compat import CompatLibrary
@@ -35,17 +35,7 @@ class LockedWheel(Record):
     for_torch: bool = False
 
 
-class _Sparse(Record):
-    """A lock does not mention the features that its cell does not use."""
-
-    OMITTED_WHEN_EMPTY: ClassVar[tuple[str, ...]] = ()
-
-    @model_serializer(mode="wrap")
-    def _serialize(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in serialize(self).items() if value or key not in self.OMITTED_WHEN_EMPTY}
-
-
-class LockedSource(_Sparse):
+class LockedSource(SparseRecord):
     """A package that each machine builds for itself, from an archive with this hash or from this commit."""
 
     OMITTED_WHEN_EMPTY = ("file", "sha256", "commit")
@@ -62,7 +52,7 @@ class LockedSource(_Sparse):
         return self.model_copy(update={"tools": tuple(tool for tool in self.tools if tool not in wheels)})
 
 
-class Inputs(_Sparse):
+class Inputs(SparseRecord):
     """The settings that a lock was made from. It is stale when matrix.toml says otherwise."""
 
     OMITTED_WHEN_EMPTY = ("efa", "efa_installer", "requirements", "source", "build_packages", "build_env")
@@ -108,16 +98,16 @@ class Inputs(_Sparse):
             build_env=dict(sorted(cell.image.build_env.items())),
         )
 
-    def has(self, request: Request) -> bool:
+    def has(self, request: PackageRequest) -> bool:
         lines = (*self.packages, *self.requirements, *self.source, *self.build_packages)
         return request.summary in (line.removeprefix("-c ") for line in lines)
 
 
-def _summaries(requests: Iterable[Request]) -> tuple[str, ...]:
+def _summaries(requests: Iterable[PackageRequest]) -> tuple[str, ...]:
     return tuple(sorted({request.summary for request in requests}))
 
 
-class LockedBase(_Sparse):
+class LockedBase(SparseRecord):
     OMITTED_WHEN_EMPTY = ("efa_installer",)
 
     # None for a base that is bootstrapped.
@@ -137,7 +127,7 @@ class Binaries(Record):
     missing_nccl_symbols: tuple[str, ...]
 
 
-class Lock(_Sparse, Document):
+class Lock(Document):
     OMITTED_WHEN_EMPTY = ("sources",)
 
     inputs: Inputs
@@ -194,7 +184,7 @@ def stack_of(cell: Cell, lock: Lock) -> Stack:
 
 
 def lock_path(matrix: Matrix, cell: Cell) -> Path:
-    return matrix.cell_folder(cell) / "lock.json"
+    return matrix.workspace.cell_folder(cell) / "lock.json"
 
 
 def read_lock(matrix: Matrix, cell: Cell) -> Lock | None:

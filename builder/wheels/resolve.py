@@ -9,8 +9,8 @@ from pathlib import Path
 from builder.errors import EnvironmentFault, InputError
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
-from builder.matrix.requests import Request
-from builder.matrix.requirements import Requests, requests_of
+from builder.matrix.requests import PackageRequest
+from builder.matrix.requirements import PackageRequests, requests_of
 from builder.network import is_offline
 from builder.rules.versions import cuda_tag, major_minor, numbers
 from builder.wheels.binaries import cuda_of, read_binaries
@@ -19,7 +19,7 @@ from builder.wheels.fetch import fetch_offer
 from builder.wheels.indexes import find_indexes
 from builder.wheels.lockfile import NCCL_PACKAGE, Binaries, Lock, LockedBase, LockedWheel
 from builder.wheels.sources import Metadata
-from builder.wheels.uv import NoSolution, Offer, Platform, Resolved, Resolver
+from builder.wheels.uv import NoSolution, Offer, PythonTarget, Resolved, Resolver
 
 # pip makes the image a normal environment. torch.compile imports setuptools, which older torch releases do not
 # require. The self-test reads GPUs through nvidia-ml-py.
@@ -43,7 +43,7 @@ class Keep:
     def versions(self) -> dict[str, str]:
         return {wheel.name: wheel.version for wheel in self._wheels}
 
-    def sha256_for(self, request: Request) -> str | None:
+    def sha256_for(self, request: PackageRequest) -> str | None:
         """What lies at an address can change, so a request that has not changed keeps its file."""
         if not (self.lock and self.lock.inputs.has(request) and request.location):
             return None
@@ -59,14 +59,14 @@ def torch_index_of(cell: Cell) -> str:
 
 
 def resolver_for(matrix: Matrix, cell: Cell, base: LockedBase) -> Resolver:
-    platform = Platform(cell.python, cell.image.arch, base.glibc)
+    platform = PythonTarget(cell.python, cell.image.arch, base.glibc)
     requests = requests_of(cell)
-    indexes = find_indexes(matrix.folder, cell.image.torch_index, options=requests.index_options)
+    indexes = find_indexes(matrix.workspace.folder, cell.image.torch_index, options=requests.index_options)
     return Resolver(platform, indexes, requests.direct_wheels)
 
 
 def resolve_cell(
-    cell: Cell, resolver: Resolver, requests: Requests, keep: Keep, sources: Mapping[str, Metadata] | None = None
+    cell: Cell, resolver: Resolver, requests: PackageRequests, keep: Keep, sources: Mapping[str, Metadata] | None = None
 ) -> tuple[list[LockedWheel], Binaries]:
     """The wheels to install. `sources` are built later, so only their dependencies are among them."""
     sources = sources or {}
@@ -89,7 +89,7 @@ def resolve_cell(
     return [resolution.pin(package, name in core) for name, package in sorted(packages.items())], binaries
 
 
-def _refuse_replacing(core: Collection[str], cell: Cell, requests: Requests) -> None:
+def _refuse_replacing(core: Collection[str], cell: Cell, requests: PackageRequests) -> None:
     for request in requests.wanted:
         is_replaced = request.location or request in requests.source
         if is_replaced and request.name in core and _THE_CELL_ITSELF.fullmatch(request.name):
@@ -103,7 +103,7 @@ def _refuse_replacing(core: Collection[str], cell: Cell, requests: Requests) -> 
 class _Resolution:
     cell: Cell
     resolver: Resolver
-    requests: Requests
+    requests: PackageRequests
     prefer: Mapping[str, str]
     from_index: dict[str, str] = field(default_factory=dict)
 
@@ -242,5 +242,5 @@ class _Resolution:
         return [f"{name}=={self.cell.nccl}"]
 
 
-def _as_lines(requests: Sequence[Request]) -> Iterator[str]:
+def _as_lines(requests: Sequence[PackageRequest]) -> Iterator[str]:
     return (f"{request.name_with_extras}{request.requirement.specifier}" for request in requests)

@@ -14,7 +14,7 @@ from builder import toml
 from builder.documents import Record
 from builder.downloads import cached_path
 from builder.errors import EnvironmentFault, InputError
-from builder.matrix.requests import Request
+from builder.matrix.requests import PackageRequest
 from builder.wheels.direct import fetch_direct
 from builder.wheels.fetch import fetch_offer
 from builder.wheels.git import fetch_revision
@@ -60,7 +60,7 @@ class Source:
 
 
 def fetch_source(
-    requests: Sequence[Request], resolver: Resolver, pinned: LockedSource | None, prefer: str | None = None
+    requests: Sequence[PackageRequest], resolver: Resolver, pinned: LockedSource | None, prefer: str | None = None
 ) -> Source:
     """The pinned source, or else the best that meets all `requests`. `prefer` is a version to keep if it can be."""
     request, commit = requests[0], None
@@ -94,7 +94,7 @@ def _pinned_sdist(pinned: LockedSource, resolver: Resolver) -> Path:
     return fetch_offer(offer.pinned_to(pinned.sha256), resolver.indexes)
 
 
-def _read(archive: Path, commit: str | None, request: Request) -> Source:
+def _read(archive: Path, commit: str | None, request: PackageRequest) -> Source:
     label = f"{request.origin}: {request.location or archive.name}"
     try:
         files = {posixpath.normpath(name): text for name, text in _files_in(archive)}

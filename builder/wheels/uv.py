@@ -20,7 +20,7 @@ from uv import find_uv_bin
 
 from builder import toml
 from builder.errors import EnvironmentFault, InputError
-from builder.matrix.requests import Request
+from builder.matrix.requests import PackageRequest
 from builder.network import is_offline
 from builder.rules.versions import numbers
 from builder.wheels.indexes import Indexes
@@ -36,7 +36,7 @@ class NoSolution(InputError):
 
 
 @dataclass(frozen=True)
-class Platform:
+class PythonTarget:
     python: str
     arch: str
     glibc: str
@@ -90,10 +90,10 @@ class Resolved:
 
 @dataclass(frozen=True)
 class Resolver:
-    platform: Platform
+    platform: PythonTarget
     indexes: Indexes
     # By name, the wheels that requirements give an address for.
-    direct: Mapping[str, Request] = field(default_factory=dict)
+    direct: Mapping[str, PackageRequest] = field(default_factory=dict)
 
     def resolve(
         self,

@@ -5,9 +5,9 @@ import pytest
 
 from builder.cuda_compat.find import find_compat
 from builder.cuda_compat.strip import strip_compat
+from builder.loader.abi import abi_of
 from builder.loader.contents import read_contents, text_of
 from builder.loader.ld_cache import read_cache
-from builder.loader.platform import platform_of
 from builder.oci.layout import Layout, LocalStore
 from builder.rules.hardware import find_gpu
 from builder.rules.tables import shipped_tables
@@ -105,7 +105,7 @@ def test_later_layers_keep_their_digests_and_a_small_one_corrects_them(image, tm
 
     assert result.layers[2] == source.layers[2]
     assert len(result.layers) == 4
-    assert read_cache(files, platform_of(files, "amd64")) == {"libz.so.1": "/opt/libz.so.1"}
+    assert read_cache(files, abi_of(files, "amd64")) == {"libz.so.1": "/opt/libz.so.1"}
     assert files.names("/etc/ld.so.conf.d") == ["mixed.conf", "x86_64-linux-gnu.conf"]
     assert text_of(files, "/etc/ld.so.conf.d/mixed.conf") == "/opt\n"
     assert text_of(files, "/etc/ld.so.preload") == "\n"

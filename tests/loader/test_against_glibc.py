@@ -13,9 +13,9 @@ from elftools.elf.elffile import ELFFile
 
 from builder.engine.containers import container
 from builder.engine.images import load_image
+from builder.loader.abi import abi_of
 from builder.loader.contents import read_contents
 from builder.loader.ldconfig import ldconfig
-from builder.loader.platform import platform_of
 from builder.loader.process import Process, Surroundings
 from tests.support.layers import Folder, Hardlink, Symlink, image_of
 from tests.support.libraries import gcc, library
@@ -99,7 +99,7 @@ def random_layout(rng):
 
 def predict(files, env, first, second, runs_ldconfig):
     """Whether it fails, and the libraries in the process at the end."""
-    platform, cached = platform_of(files, "amd64"), {}
+    platform, cached = abi_of(files, "amd64"), {}
     if runs_ldconfig:
         configured = ldconfig(files, platform)
         files, cached = configured.files, configured.cache

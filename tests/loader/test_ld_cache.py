@@ -3,9 +3,9 @@ import struct
 
 import pytest
 
+from builder.loader.abi import abi_of
 from builder.loader.contents import read_contents
 from builder.loader.ld_cache import cache_without, read_cache
-from builder.loader.platform import platform_of
 from tests.support.layers import image_of
 from tests.support.libraries import library
 
@@ -27,7 +27,7 @@ def real_cache(request, tmp_path, tool):
 
 def paths_in(data, folder):
     files = read_contents(image_of(folder, {"/etc/ld.so.cache": data})).files
-    return read_cache(files, platform_of(files, "amd64"))
+    return read_cache(files, abi_of(files, "amd64"))
 
 
 def test_the_first_folder_wins(real_cache, tmp_path):

@@ -30,7 +30,7 @@ class Shop:
 
     def tags(self):
         matrix = self.project.matrix
-        store = open_store(matrix.repository(matrix.config.publish.repository))
+        store = open_store(matrix.workspace.repository(matrix.config.publish.repository))
         return {tag: find_image(store, tag, "amd64").digest for tag in store.tags() if not is_attachment_tag(tag)}
 
 

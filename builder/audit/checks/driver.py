@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from builder.audit.inventory import Inventory
-from builder.audit.job import LIBCUDA, Job, Load, version_in_name
 from builder.audit.launchers import LAUNCHER_COMPAT_FOLDER, READS_NOTE, TOOLKIT_LAUNCHERS
+from builder.audit.simulation import LIBCUDA, Load, Simulation, version_in_name
 from builder.audit.wording import some_of
 from builder.cuda_compat.find import CompatCopy
 from builder.rules.compat import compat_obstacle
@@ -19,14 +19,14 @@ _DRIVER_NAMES = (LIBCUDA, "libcuda.so", "libnvidia-ml.so.1")
 _LAST_TOOLKIT_WITHOUT_NOTES = "1.19"
 
 
-def driver_verdict(job: Job) -> Verdict | None:
+def driver_verdict(job: Simulation) -> Verdict | None:
     """None when the image has no CUDA or the driver is not known."""
     if job.inventory.cuda is None or job.node.driver is None:
         return None
     return judge_driver(job.inventory.cuda, job.libcuda.compat, job.node, job.inventory.tables)
 
 
-def check_stubs(job: Job) -> Iterator[Finding]:
+def check_stubs(job: Simulation) -> Iterator[Finding]:
     stubs = [load for load in map(job.driver_load, _DRIVER_NAMES) if load.origin == "stub"]
     if stubs:
         names = some_of(load.library for load in stubs)
@@ -46,7 +46,7 @@ def check_baked_driver(inventory: Inventory) -> Iterator[Finding]:
         yield finding("driver-libs-in-image", message, severity="warning")
 
 
-def check_driver(job: Job) -> Iterator[Finding]:
+def check_driver(job: Simulation) -> Iterator[Finding]:
     for load in map(job.driver_load, (LIBCUDA, "libnvidia-ml.so.1")):
         if load.origin == "image" or (load.problem and load.origin != "stub"):
             yield from _check_image_library(job, load)
@@ -59,7 +59,7 @@ def check_driver(job: Job) -> Iterator[Finding]:
         yield from _under_older_toolkits(job, problems)
 
 
-def _check_image_library(job: Job, load: Load) -> Iterator[Finding]:
+def _check_image_library(job: Simulation, load: Load) -> Iterator[Finding]:
     driver, version = job.node.driver, load.version
     if load.problem:
         rule = "cuda-compat" if load.compat else "driver-libs-in-image"
@@ -72,7 +72,7 @@ def _check_image_library(job: Job, load: Load) -> Iterator[Finding]:
         yield finding("driver-libs-in-image", message, severity="warning")
 
 
-def _check_libcuda(job: Job) -> Iterator[Finding]:
+def _check_libcuda(job: Simulation) -> Iterator[Finding]:
     load, driver = job.libcuda, job.node.driver
     if load.compat and driver and (obstacle := compat_obstacle(load.compat, driver, job.node.gpu)):
         severity: Severity = "error" if obstacle.certain else "warning"
@@ -90,7 +90,7 @@ def _check_libcuda(job: Job) -> Iterator[Finding]:
         yield finding("ptx-unsupported", f"{verdict.reason}.", severity="info", fix=fix)
 
 
-def _too_old(job: Job, verdict: Verdict) -> Finding:
+def _too_old(job: Simulation, verdict: Verdict) -> Finding:
     message = f"Driver {job.node.driver} is too old: {verdict.reason}."
     if not (dormant := _dormant_compat(job)):
         return finding("driver-too-old", message)
@@ -104,7 +104,7 @@ def _too_old(job: Job, verdict: Verdict) -> Finding:
     return finding("driver-too-old", message, severity=severity, fix=fix, owner="image")
 
 
-def _dormant_compat(job: Job) -> CompatCopy | None:
+def _dormant_compat(job: Simulation) -> CompatCopy | None:
     inventory = job.inventory
     for copy in inventory.compat_copies:
         if not judge_driver(inventory.cuda or "", copy.library, job.node, inventory.tables).rules_out:
@@ -117,8 +117,8 @@ def _has_start_script(inventory: Inventory) -> bool:
     return "_CUDA_COMPAT_PATH" in inventory.env or bool(inventory.files.find("/usr/local/bin/start_cuda_compat.sh"))
 
 
-def _under_older_toolkits(job: Job, known: list[Finding]) -> Iterator[Finding]:
-    older = Job(job.inventory, replace(job.node, toolkit=_LAST_TOOLKIT_WITHOUT_NOTES))
+def _under_older_toolkits(job: Simulation, known: list[Finding]) -> Iterator[Finding]:
+    older = Simulation(job.inventory, replace(job.node, toolkit=_LAST_TOOLKIT_WITHOUT_NOTES))
     for problem in _check_libcuda(older):
         if problem.severity == "error" and not any(other.severity == "error" for other in known):
             message = f"With a container toolkit before {READS_NOTE}: {problem.message}"
@@ -126,7 +126,7 @@ def _under_older_toolkits(job: Job, known: list[Finding]) -> Iterator[Finding]:
             yield finding(problem.rule, message, severity="warning", fix=fix)
 
 
-def _without_a_driver(job: Job) -> Iterator[Finding]:
+def _without_a_driver(job: Simulation) -> Iterator[Finding]:
     inventory, load = job.inventory, job.libcuda
     if compat := load.compat:
         branches = ", ".join(map(str, sorted(set(compat.hosts))))

@@ -3,8 +3,8 @@
 import posixpath
 from collections.abc import Iterator
 
-from builder.audit.job import Job, image_failures
 from builder.audit.linking import gaps
+from builder.audit.simulation import Simulation, image_failures
 from builder.audit.wording import some_of
 from builder.loader.process import Opened, Process
 from builder.rules.findings import Finding, Severity, finding
@@ -13,7 +13,7 @@ _DEFAULT_PLUGIN = "libnccl-net.so"
 _FALSE = ("0", "false", "no", "off")
 
 
-def check_efa(job: Job) -> Iterator[Finding]:
+def check_efa(job: Simulation) -> Iterator[Finding]:
     """Errors on a node with EFA. Elsewhere warnings, and only if the image is meant for EFA."""
     plugins = [path for path in sorted(job.inventory.shared_objects) if "/libnccl-net" in path]
     if not (job.node.efa or any("ofi" in path for path in plugins)):
@@ -26,7 +26,7 @@ def check_efa(job: Job) -> Iterator[Finding]:
         yield finding("efa-fork-enomem", message, severity=severity)
 
 
-def _plugin_problem(job: Job, plugins: list[str]) -> str | None:
+def _plugin_problem(job: Simulation, plugins: list[str]) -> str | None:
     setting = job.inventory.env.get("NCCL_NET_PLUGIN", "")
     if setting.lower() == "none":
         return "NCCL_NET_PLUGIN is none"
@@ -47,7 +47,7 @@ def _plugin_problem(job: Job, plugins: list[str]) -> str | None:
     return f"it opens {wanted}, and the image has only {some_of(plugins)}; NCCL_NET_PLUGIN chooses the name"
 
 
-def _load_problem(job: Job, process: Process, opened: Opened) -> str | None:
+def _load_problem(job: Simulation, process: Process, opened: Opened) -> str | None:
     for failure in image_failures(opened):
         if failure.path:
             return f"{failure.path} cannot be loaded: {failure.problem}"

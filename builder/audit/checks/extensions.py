@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from builder.audit.inventory import CUDA_LIBRARY, TORCH_LIBRARY, TORCH_SYMBOL, Extension
-from builder.audit.job import Job, image_failures
 from builder.audit.linking import Gap, failure_finding, gaps, version_gaps
+from builder.audit.simulation import Simulation, image_failures
 from builder.audit.wording import some_of
 from builder.loader.process import Failure
 from builder.rules.findings import Finding, finding
@@ -13,7 +13,7 @@ from builder.rules.findings import Finding, finding
 COMPANIONS = ("torchvision", "torchaudio")
 
 
-def check_extensions(job: Job) -> Iterator[Finding]:
+def check_extensions(job: Simulation) -> Iterator[Finding]:
     """At most one finding for a package, since its libraries fail for the same reason."""
     inventory = job.inventory
     families: dict[str, list[Finding | None]] = defaultdict(list)
@@ -38,7 +38,7 @@ def _worst(problems: list[Finding]) -> Finding | None:
     return min(problems, key=_mildness, default=None)
 
 
-def _problems(job: Job, extension: Extension) -> Iterator[Finding]:
+def _problems(job: Simulation, extension: Extension) -> Iterator[Finding]:
     process = job.process.fork()
     opened = process.dlopen(extension.path)
     rule = "torchvision-mismatch" if extension.package in COMPANIONS else "extension-abi"
@@ -68,7 +68,7 @@ def _failure(extension: Extension, failure: Failure, rule: str) -> Finding:
     return failure_finding(failure, "error" if failure.path else "warning")
 
 
-def _gap(job: Job, extension: Extension, gap: Gap, rule: str, is_whole: bool) -> Iterator[Finding]:
+def _gap(job: Simulation, extension: Extension, gap: Gap, rule: str, is_whole: bool) -> Iterator[Finding]:
     torch = job.inventory.torch
     if torch and (of_torch := [name for name in gap.lacking if TORCH_SYMBOL.match(name)]):
         yield finding(rule, f"{extension.path} needs symbols that torch {torch.version} lacks: {some_of(of_torch)}.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from builder.audit.inventory import Extension
-from builder.audit.job import Job
+from builder.audit.simulation import Simulation
 from builder.audit.wording import some_of
 from builder.loader.fatbin import KernelGroup
 from builder.rules.findings import Finding, Severity, finding
@@ -39,7 +39,7 @@ def common_kernels(groups: Sequence[KernelGroup]) -> tuple[str, ...]:
     return tuple(code for code in codes if 2 * sum(g.containers for g in general if code in g.code) > total)
 
 
-def check_kernels(job: Job) -> Iterator[Finding]:
+def check_kernels(job: Simulation) -> Iterator[Finding]:
     libtorch = job.libtorch_cuda
     if libtorch and libtorch.elf.kernels_problem:
         message = f"The GPUs that torch has kernels for are not known: {libtorch.elf.kernels_problem}."
@@ -53,7 +53,7 @@ def check_kernels(job: Job) -> Iterator[Finding]:
         yield finding("arch-mismatch", message, severity="warning", fix="Name the GPU with --gpu.")
 
 
-def _check_torch(job: Job, gpu: Gpu, groups: Sequence[KernelGroup]) -> Iterator[Finding]:
+def _check_torch(job: Simulation, gpu: Gpu, groups: Sequence[KernelGroup]) -> Iterator[Finding]:
     coverage = _coverage(groups, gpu)
     if coverage.covered < coverage.total:
         severity: Severity = "warning" if coverage.is_enough else "error"
@@ -62,7 +62,7 @@ def _check_torch(job: Job, gpu: Gpu, groups: Sequence[KernelGroup]) -> Iterator[
         yield problem
 
 
-def _check_extensions(job: Job, gpu: Gpu) -> Iterator[Finding]:
+def _check_extensions(job: Simulation, gpu: Gpu) -> Iterator[Finding]:
     packages: dict[str, dict[Extension, _Coverage]] = defaultdict(dict)
     for extension in job.inventory.extensions:
         if extension.elf.kernels and not extension.is_for_one_gpu:
@@ -113,7 +113,7 @@ def _gap(name: str, gpu: Gpu, groups: Sequence[KernelGroup], coverage: _Coverage
     return f"{name} has no kernels for {gpu}, only {' '.join(dict.fromkeys(codes))}."
 
 
-def _ptx_problem(job: Job, name: str, gpu: Gpu, coverage: _Coverage) -> Finding | None:
+def _ptx_problem(job: Simulation, name: str, gpu: Gpu, coverage: _Coverage) -> Finding | None:
     if coverage.ptx_cuda is None or job.node.driver is None:
         return None
     tables, compat = job.inventory.tables, job.libcuda.compat

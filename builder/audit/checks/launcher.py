@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from builder.audit.inventory import Inventory
-from builder.audit.job import Job
 from builder.audit.launchers import TOOLKIT_LAUNCHERS
+from builder.audit.simulation import Simulation
 from builder.loader.contents import text_of
 from builder.oci.filesystem import OPAQUE
 from builder.oci.manifest import DOCKER_MANIFEST
@@ -17,7 +17,7 @@ _USER_VARIABLES = ("LOGNAME", "USER", "LNAME", "USERNAME")
 _SET_VARIABLES = "Set NVIDIA_VISIBLE_DEVICES=all and NVIDIA_DRIVER_CAPABILITIES=compute,utility in the image."
 
 
-def check_launcher(job: Job) -> Iterator[Finding]:
+def check_launcher(job: Simulation) -> Iterator[Finding]:
     inventory, launcher = job.inventory, job.node.launcher
     if launcher == "enroot":
         if problem := _enroot_injection_problem(inventory):

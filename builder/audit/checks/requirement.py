@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from builder.audit.checks.driver import driver_verdict
-from builder.audit.job import Job
+from builder.audit.simulation import Simulation
 from builder.rules.compat import compat_obstacle
 from builder.rules.findings import Finding, Severity, finding
 from builder.rules.hardware import Node
@@ -16,7 +16,7 @@ _DEFAULTS_TO_CDI = "1.18"
 _SHOWN_CHARACTERS = 60
 
 
-def check_requirements(job: Job) -> Iterator[Finding]:
+def check_requirements(job: Simulation) -> Iterator[Finding]:
     node, inventory = job.node, job.inventory
     if node.driver is None or not (requirements := _enforced(inventory.env, node)):
         return
@@ -51,7 +51,7 @@ def _enforced(env: Mapping[str, str], node: Node) -> dict[str, str]:
     return {name: value for name, value in named.items() if not name.startswith("NVIDIA_REQUIRE_JETPACK")}
 
 
-def _would_run(job: Job) -> bool:
+def _would_run(job: Simulation) -> bool:
     """A cuda-compat that only the launcher switches on is a fault of its own, and no reason to refuse."""
     inventory, node, compat = job.inventory, job.node, job.libcuda.compat
     if inventory.cuda is None:

@@ -4,8 +4,8 @@ import posixpath
 from collections.abc import Iterator
 
 from builder.audit.inventory import CUDA_LIBRARY
-from builder.audit.job import LIBNCCL, Job, image_failures, version_in_name
 from builder.audit.linking import Gap, failure_finding, gaps
+from builder.audit.simulation import LIBNCCL, Simulation, image_failures, version_in_name
 from builder.audit.wording import some_of
 from builder.loader.process import Library
 from builder.rules.findings import Finding, Severity, finding
@@ -14,14 +14,14 @@ from builder.rules.versions import is_older, major_minor
 _BASE_TOO_OLD = "Use a newer base, or wheels that are built for this one."
 
 
-def missing_nccl_symbols(job: Job, nccl: Library | None) -> tuple[str, ...]:
+def missing_nccl_symbols(job: Simulation, nccl: Library | None) -> tuple[str, ...]:
     if not (nccl and job.libtorch_cuda):
         return ()
     imported = {name for name in job.libtorch_cuda.elf.undefined if name.startswith(("nccl", "pnccl"))}
     return tuple(sorted(imported - nccl.elf.defined))
 
 
-def check_torch_import(job: Job) -> Iterator[Finding]:
+def check_torch_import(job: Simulation) -> Iterator[Finding]:
     process = job.process
     failures = [failure for step in job.torch_steps for failure in image_failures(step)]
     for failure in failures:
@@ -43,7 +43,7 @@ def check_torch_import(job: Job) -> Iterator[Finding]:
     yield from _check_other_nccl(job)
 
 
-def _gap_finding(job: Job, gap: Gap) -> Finding:
+def _gap_finding(job: Simulation, gap: Gap) -> Finding:
     provider, message = gap.provider, f"torch cannot load its libraries: {gap.describe(job)}"
     if provider and provider is job.libnccl:
         return finding("nccl-skew", f"{message} That is NCCL {job.nccl_version or 'of an unknown version'}.")
@@ -55,7 +55,7 @@ def _gap_finding(job: Job, gap: Gap) -> Finding:
     return finding("undefined-symbol", message)
 
 
-def _shadowed_copy(job: Job, library: Library) -> str | None:
+def _shadowed_copy(job: Simulation, library: Library) -> str | None:
     """The wheel's copy of a CUDA library that was loaded from somewhere else."""
     name = library.elf.soname or library.name
     if not CUDA_LIBRARY.match(name) or job.inventory.site_of(job.real_path(library.path)):
@@ -63,7 +63,7 @@ def _shadowed_copy(job: Job, library: Library) -> str | None:
     return job.inventory.site_libraries.get(name)
 
 
-def _shadowing(job: Job, library: Library, wheel_copy: str) -> Finding:
+def _shadowing(job: Simulation, library: Library, wheel_copy: str) -> Finding:
     path = job.real_path(library.path)
     message = f"{path} ({job.why(library)}) loads instead of the wheel's {wheel_copy}."
     if library.via == "LD_PRELOAD":
@@ -75,7 +75,7 @@ def _shadowing(job: Job, library: Library, wheel_copy: str) -> Finding:
     return finding("lib-shadowing", message, severity="warning")
 
 
-def _check_cudnn_parts(job: Job) -> Iterator[Finding]:
+def _check_cudnn_parts(job: Simulation) -> Iterator[Finding]:
     """libcudnn is a shim that opens its parts later, by name."""
     cudnn = next((found for found in job.process.libraries if found.name.startswith("libcudnn.so")), None)
     if cudnn is None or _shadowed_copy(job, cudnn):
@@ -88,7 +88,7 @@ def _check_cudnn_parts(job: Job) -> Iterator[Finding]:
         yield finding("lib-shadowing", message, severity="warning")
 
 
-def _check_other_nccl(job: Job) -> Iterator[Finding]:
+def _check_other_nccl(job: Simulation) -> Iterator[Finding]:
     """The first libnccl.so.2 in a process stands in for every later one."""
     if job.libnccl is None or missing_nccl_symbols(job, job.libnccl):
         return

@@ -37,7 +37,7 @@ class Load:
         return f"{self.path} ({self.why})"
 
 
-class Job:
+class Simulation:
     def __init__(self, inventory: Inventory, node: Node) -> None:
         self.inventory, self.node = inventory, node
         self.container = launch(inventory, node)
@@ -122,7 +122,7 @@ class Job:
     def _image_prefers_compat(self) -> bool:
         if self.container.activated is None:
             return True
-        return Job(self.inventory, Node(launcher=self.node.launcher)).libcuda.compat is not None
+        return Simulation(self.inventory, Node(launcher=self.node.launcher)).libcuda.compat is not None
 
 
 def version_in_name(path: str) -> str | None:

@@ -11,7 +11,7 @@ _ARCHITECTURES = {"amd64": ("x86_64", 62, 0x0303), "arm64": ("aarch64", 183, 0x0
 
 
 @dataclass(frozen=True)
-class Platform:
+class Abi:
     cpu: str
     machine: int
     cache_flags: int
@@ -30,9 +30,9 @@ class Platform:
         return elf.bits == 64 and elf.machine == self.machine
 
 
-def platform_of(files: Files, architecture: str) -> Platform:
+def abi_of(files: Files, architecture: str) -> Abi:
     if architecture not in _ARCHITECTURES:
         raise InputError(f"The image is for {architecture}; only {' and '.join(_ARCHITECTURES)} are modelled.")
     cpu, machine, cache_flags = _ARCHITECTURES[architecture]
     lib = "lib64" if files.find("/lib64/libc.so.6") else f"lib/{cpu}-linux-gnu"
-    return Platform(cpu, machine, cache_flags, lib)
+    return Abi(cpu, machine, cache_flags, lib)

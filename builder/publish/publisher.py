@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from builder import progress
-from builder.cache import cache_dir, fingerprint
+from builder.cache import cache_dir
 from builder.errors import CheckFailed, InputError
 from builder.evidence.candidates import has_candidate, read_candidate
 from builder.evidence.record import Evidence
 from builder.evidence.subjects import Subject
 from builder.files import exclusive
+from builder.hashing import fingerprint
 from builder.matrix.model import Matrix
 from builder.oci.image import copy_image
 from builder.oci.manifest import digest_of
@@ -162,6 +163,6 @@ class Publisher:
         attestation = attestation.model_copy(update={"sequence": attestation.sequence + 1})
         # The plain copy goes last, since a rerun takes it to mean that all of this is done.
         if signing is not None:
-            cosign.sign(self.repository.at(image.digest), attestation, signing, self.matrix.folder)
+            cosign.sign(self.repository.at(image.digest), attestation, signing, self.matrix.workspace.folder)
         repository = self.repository.location if self.repository.transport == "registry" else fields["cell"]
         attach(self._store, image, STATEMENT_MEDIA_TYPE, attestation.statement(repository, image.digest))

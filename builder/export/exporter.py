@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from builder import progress
-from builder.cache import cache_dir, fingerprint
+from builder.cache import cache_dir
 from builder.errors import InputError
 from builder.export.sif import write_sif
 from builder.export.sqsh import write_sqsh
 from builder.files import PARTIAL_PREFIX, exclusive, file_sha256, partial_file
+from builder.hashing import fingerprint
 from builder.jobs.images import Format, Sidecar, file_name, sidecar_path
 from builder.matrix.schedulers import Compression
 from builder.oci.archive import archive_chunks

@@ -1,0 +1,38 @@
+"""The folders around a matrix.toml, where the steps leave their files."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from builder.oci.reference import Reference, parse_reference, parse_repository
+from builder.outcomes import Named
+
+
+@dataclass(frozen=True)
+class Workspace:
+    # This is the matrix.toml, which need not exist. Messages name it, and every other path is relative to it.
+    path: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
+
+    @property
+    def work_folder(self) -> Path:
+        """Where steps leave candidates and evidence for each other."""
+        return self.folder / ".build-images"
+
+    def cell_folder(self, cell: Named) -> Path:
+        """Where the cell's lock is, with the files that are generated from it."""
+        return self.folder / "images" / "cells" / cell.name
+
+    def reference(self, text: str) -> Reference:
+        """An image named in the file, where a path is relative to the file."""
+        return self._anchored(parse_reference(text))
+
+    def repository(self, text: str) -> Reference:
+        return self._anchored(parse_repository(text))
+
+    def _anchored(self, reference: Reference) -> Reference:
+        if reference.transport in ("oci", "docker-archive"):
+            return replace(reference, location=str(self.folder / reference.location))
+        return reference
