@@ -18,22 +18,23 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from benchmarks.peers import SYSTEM, Buildah, BuildKit, quietly, split_dockerfile
-from builder.assemble.system import system_image
+from builder.build import Builder
 from builder.cache import cache_dir
-from builder.engine.connect import open_engine
-from builder.engine.images import load_image
-from builder.engine.private import private_daemon
+from builder.engine.choice import open_docker
+from builder.engine.docker.images import load_image
+from builder.engine.docker.private import private_daemon
 from builder.files import file_sha256
 from builder.matrix.model import load_matrix
+from builder.matrix.recipe import recipe_of
 from builder.oci.image import copy_image, find_image
 from builder.oci.layout import Layout
 from builder.oci.reference import parse_reference
 from builder.oci.registry.repository import Repository
 from builder.parallel import TRANSFERS, cores, thread_pool
 from builder.transports import write_image
-from builder.wheels.fetch import missing_wheels, start_downloads, wheel_path
+from builder.wheels.fetch import cached_wheel, missing_wheels
 from builder.wheels.lockfile import current_lock
-from builder.wheels.resolve import resolver_for, torch_index_of
+from builder.wheels.supply import Supply
 from tests.support.registry import running_registry
 from tests.support.servers import package_index
 from tests.support.wheels import make_wheel, repack_installed
@@ -99,7 +100,7 @@ class Bench:
         shutil.copy(CHECKOUT / "matrix.toml", folder)
         shutil.copytree(CHECKOUT / "images/cells", folder / "images/cells")
         self.matrix = load_matrix(folder / "matrix.toml").select(cells)
-        self.locks = {cell.name: current_lock(self.matrix, cell) for cell in self.matrix.cells}
+        self.locks = {cell.name: current_lock(self.matrix.workspace, recipe_of(cell)) for cell in self.matrix.cells}
         self.hashes = {}
 
     def prepare(self):
@@ -108,23 +109,23 @@ class Bench:
         for cell in self.matrix.cells:
             lock = self.locks[cell.name]
             with thread_pool(TRANSFERS) as pool:
-                resolver = resolver_for(self.matrix, cell, lock.base)
-                for download in start_downloads(
-                    missing_wheels(lock.wheels), resolver, torch_index_of(cell), pool, lambda _: None
-                ).values():
+                downloads = Supply(recipe_of(cell), lock.base).start_downloads(
+                    missing_wheels(lock.wheels), pool, lambda _: None
+                )
+                for download in downloads.values():
                     download.result()
             for wheel in lock.wheels:
                 self.hashes[wheel.file] = wheel.sha256
                 with suppress(FileExistsError):
-                    os.link(wheel_path(wheel), self.folder / "index" / wheel.file)
+                    os.link(cached_wheel(wheel).path, self.folder / "index" / wheel.file)
         repack_installed(self.folder / "index", "uv")
         for name, (files, size) in {"small": (1, 1), **SHAPES}.items():
             content = b"x" * size
             make_wheel(self.folder / "index", name, "1.0", {f"{name}/{n}.txt": content for n in range(files)})
         for extra in (path for path in (self.folder / "index").iterdir() if path.name not in self.hashes):
             self.hashes[extra.name] = file_sha256(extra)
-        with open_engine() as engine:
-            self.system = system_image(self.matrix, cell, lock.base, engine)
+        with open_docker() as engine:
+            self.system = Builder(self.matrix, engine, locked=True).build_system(cell).image
             load_image(engine, self.system)
         write_image(self.system, parse_reference(f"docker-archive:{self.folder}/system.tar:{SYSTEM}"))
 

@@ -6,13 +6,15 @@ from builder import progress
 from builder.assemble.efa import require_loadable_plugin
 from builder.assemble.image import assemble_image
 from builder.assemble.system import stage_system, system_image, system_key
+from builder.assemble.workbench import Workbench
 from builder.audit import audit_image
-from builder.engine.connect import Engine, engine_errors
+from builder.engine.protocol import Engine
 from builder.errors import InputError
 from builder.evidence.candidates import Candidate, drop_candidate, save_candidate, stage_candidate
-from builder.lock import lock_cell
+from builder.lock import lock_recipe
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
+from builder.matrix.recipe import recipe_of
 from builder.oci.image import Image
 from builder.oci.layout import LocalStore
 from builder.oci.reference import Reference
@@ -24,7 +26,7 @@ from builder.wheels.lockfile import Lock
 @dataclass(frozen=True)
 class Built:
     image: Image
-    # The most useful name for it: the copy's if one was asked for.
+    # This is the most useful name for it, which is the copy's if one was asked for.
     reference: Reference
 
 
@@ -40,16 +42,15 @@ class Builder:
     def build(self, cell: Cell, output: Reference | None = None) -> Built:
         # If this build fails, the next step must not take an earlier one for it.
         drop_candidate(self.matrix, cell)
-        lock = lock_cell(self.matrix, cell, self.engine, locked=self.locked).lock
+        bench, lock = self._locked(cell)
         progress.say(f"Building {cell.name}")
         home = self._staging() if self.stage else Reference("oci", str(LocalStore().root))
         copy = home if self.stage else output
         early = open_store(copy) if copy and copy.transport in ("registry", "oci") else None
-        with engine_errors():
-            image = assemble_image(self.matrix, cell, lock, self._system(cell, lock), self.engine, early)
-        if cell.image.efa:
+        image = assemble_image(bench, lock, self._system(bench), early)
+        if bench.recipe.efa:
             node = Node(efa=True)
-            require_loadable_plugin(cell, audit_image(image, [node], self.matrix.tables).on_node[node])
+            require_loadable_plugin(bench.recipe, audit_image(image, [node], self.matrix.tables).on_node[node])
         if self.stage:
             stage_candidate(image, home)
         save_candidate(
@@ -59,18 +60,22 @@ class Builder:
 
     def build_system(self, cell: Cell) -> Built:
         """Only the cell's system image. Once it is staged, `build` takes it on any machine."""
-        lock = lock_cell(self.matrix, cell, self.engine, locked=self.locked).lock
-        with engine_errors():
-            image = self._system(cell, lock)
+        bench, _ = self._locked(cell)
+        image = self._system(bench)
         if not self.stage:
             return Built(image, Reference("oci", str(LocalStore().root), digest=image.digest))
-        stage_system(self.matrix, cell, lock.base, image, self._staging())
+        stage_system(bench, image, self._staging())
         return Built(image, self._staging().at(image.digest))
 
-    def _system(self, cell: Cell, lock: Lock) -> Image:
-        key = system_key(cell, lock.base)
+    def _locked(self, cell: Cell) -> tuple[Workbench, Lock]:
+        recipe, workspace, tables = recipe_of(cell), self.matrix.workspace, self.matrix.tables
+        lock = lock_recipe(recipe, workspace, tables, self.engine, locked=self.locked).lock
+        return Workbench(recipe, lock.base, workspace, tables, self.engine), lock
+
+    def _system(self, bench: Workbench) -> Image:
+        key = system_key(bench.recipe, bench.base)
         refresh = self.refresh_system and key not in self._refreshed
-        image = system_image(self.matrix, cell, lock.base, self.engine, refresh=refresh)
+        image = system_image(bench, refresh=refresh)
         self._refreshed.add(key)
         return image
 

@@ -8,14 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from docker.errors import APIError
-
 from builder import progress
 from builder.cache import cache_dir, oldest_running_start
-from builder.engine.connect import Engine
-from builder.engine.containers import LABEL
-from builder.engine.images import REPOSITORY
-from builder.engine.private import discard_private_images, private_home
+from builder.engine.docker.private import discard_private_images, private_home
+from builder.engine.protocol import Engine
 from builder.files import PARTIAL_PREFIX
 
 # Named, so that a cache pointed at some other folder by mistake costs none of its files.
@@ -50,17 +46,7 @@ def remove_from_engine(engine: Engine) -> int:
     if oldest_running_start() < math.inf:
         progress.warn("Another command is running and may be about to use them, so Docker's images stay.")
         return 0
-    for stopped in engine.api.containers(all=True, filters={"label": LABEL, "status": "exited"}):
-        with suppress(APIError):
-            engine.api.remove_container(stopped["Id"], v=True)
-    names = [name for image in engine.api.images(REPOSITORY) for name in image["RepoTags"] or ()]
-    removed = 0
-    for name in (name for name in names if name.startswith(f"{REPOSITORY}:")):
-        # The engine refuses while a container uses the image.
-        with suppress(APIError):
-            engine.api.remove_image(name)
-            removed += 1
-    return removed
+    return engine.prune()
 
 
 def _entries() -> Iterator[_Entry]:

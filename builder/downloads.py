@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -16,10 +17,37 @@ from builder.network import HttpError, download, new_session, redact, send
 from builder.progress import Advance
 
 
-def cached_path(sha256: str, name: str) -> Path:
-    path = cache_dir() / "downloads" / sha256 / name
-    mark_used(path)
-    return path
+@dataclass(frozen=True)
+class CachedFile:
+    """The cache's place for the file with this hash and name, whether or not it is there yet."""
+
+    sha256: str
+    name: str
+
+    @property
+    def path(self) -> Path:
+        path = cache_dir() / "downloads" / self.sha256 / self.name
+        mark_used(path)
+        return path
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    def exists(self) -> bool:
+        return self.path.exists()
+
+    def move_in(self, source: Path) -> "CachedFile":
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        source.replace(self.path)
+        return self
+
+    def drop_if_damaged(self) -> bool:
+        """Check the file against its hash again, and say whether it had to go."""
+        if not self.exists() or file_sha256(self.path) == self.sha256:
+            return False
+        self.path.unlink(missing_ok=True)
+        return True
 
 
 def fetch_file(
@@ -31,10 +59,9 @@ def fetch_file(
     certificate_file: str | None = None,
     proxy: str | None = None,
     advance: Advance = lambda _: None,
-) -> Path:
-    """The file's path in the cache, whose folder is named after its hash."""
-    if sha256 and cached_path(sha256, name).exists():
-        return cached_path(sha256, name)
+) -> CachedFile:
+    if sha256 and (known := CachedFile(sha256, name)).exists():
+        return known
     hasher = hashlib.sha256()
     with partial_file(cache_dir() / "downloads") as partial:
         with partial.open("wb") as file:
@@ -44,24 +71,13 @@ def fetch_file(
                 advance(len(chunk))
         if sha256 and hasher.hexdigest() != sha256:
             raise EnvironmentFault(f"{redact(url)} has the SHA-256 {hasher.hexdigest()}, not the pinned {sha256}.")
-        path = cached_path(hasher.hexdigest(), name)
-        path.parent.mkdir(exist_ok=True)
-        partial.replace(path)
-    return path
+        return CachedFile(hasher.hexdigest(), name).move_in(partial)
 
 
-def fetch_pinned(location: str, sha256: str, relative_to: Path) -> Path:
+def fetch_pinned(location: str, sha256: str, relative_to: Path) -> CachedFile:
     """A file that matrix.toml names by address or by path."""
     url = location if "://" in location else (relative_to / Path(location).expanduser()).resolve().as_uri()
     return fetch_file(url, Path(unquote(urlsplit(url).path)).name, sha256)
-
-
-def drop_if_damaged(path: Path) -> bool:
-    """Check a cached file against its hash again, and say whether it had to go."""
-    if not path.exists() or file_sha256(path) == path.parent.name:
-        return False
-    path.unlink(missing_ok=True)
-    return True
 
 
 def _chunks(

@@ -1,24 +1,33 @@
 """The lock step: pin each cell, and write its lock, requirements and Dockerfile."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
 
 from builder import progress
 from builder.assemble.base import pin_base
 from builder.assemble.compat import compat_files
 from builder.assemble.dockerfile import generated_files
 from builder.assemble.efa import with_installer_pinned
-from builder.assemble.source_pins import SourcePinner
-from builder.engine.connect import Engine, engine_errors, open_engine
+from builder.assemble.source_builds import Workshop
+from builder.assemble.workbench import Workbench
+from builder.engine.choice import open_engine
+from builder.engine.protocol import Engine
+from builder.errors import InputError, did_you_mean
 from builder.files import write_atomically
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
-from builder.matrix.requirements import requests_of
+from builder.matrix.recipe import Recipe, recipe_of
 from builder.outcomes import Outcomes, for_each
+from builder.rules.tables import Tables
 from builder.rules.verdict import judge_alone
 from builder.rules.versions import Change, changes_between
-from builder.wheels.lockfile import Inputs, Lock, current_lock, lock_path, read_lock, stack_of
-from builder.wheels.resolve import Keep, resolve_cell, resolver_for
+from builder.wheels.lockfile import Lock, LockedBase, current_lock, lock_path, read_lock, stack_of
+from builder.wheels.locking import resolve_lock
+from builder.wheels.resolve import Keep
+from builder.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,16 @@ class Upgrade:
 
     everything: bool = False
     packages: Collection[str] = ()
+
+    @classmethod
+    def of(cls, names: Collection[str], matrix: Matrix) -> "Upgrade":
+        """An empty name stands for every pin. A name that no lock has is a mistake."""
+        packages = {canonicalize_name(name) for name in names if name}
+        locks = [lock for cell in matrix.cells if (lock := read_lock(matrix.workspace, cell))]
+        pinned = {name for lock in locks for name in lock.versions}
+        if locks and (unknown := sorted(packages - pinned)):
+            raise InputError(f"No lock has a package '{unknown[0]}'. {did_you_mean(unknown[0], pinned)}")
+        return cls("" in names, packages)
 
 
 @dataclass(frozen=True)
@@ -46,47 +65,57 @@ def lock_cell(
     matrix: Matrix, cell: Cell, engine: Engine, upgrade: Upgrade | None = None, *, locked: bool = False
 ) -> Locked:
     """The engine is used only for a source package that must run to name its dependencies."""
+    return lock_recipe(recipe_of(cell), matrix.workspace, matrix.tables, engine, upgrade, locked=locked)
+
+
+def lock_recipe(
+    recipe: Recipe,
+    workspace: Workspace,
+    tables: Tables,
+    engine: Engine,
+    upgrade: Upgrade | None = None,
+    *,
+    locked: bool = False,
+) -> Locked:
     if locked:
-        return Locked(current_lock(matrix, cell), False, [])
-    lock = old = read_lock(matrix, cell)
-    changed = old.changed_settings(cell) if old else []
+        return Locked(current_lock(workspace, recipe), False, [])
+    lock = old = read_lock(workspace, recipe)
+    changed = old.stale_settings(recipe) if old else []
     if changed:
-        progress.say(f"The lock of {cell.name} is stale: {matrix.path} changed {', '.join(changed)}")
+        progress.say(f"The lock of {recipe.name} is stale: {workspace.path} changed {', '.join(changed)}")
     if lock is None or changed or upgrade:
-        with progress.task(f"Lock {cell.name}"), engine_errors():
-            lock = _resolve(matrix, cell, engine, old, upgrade or Upgrade())
-        for verdict in judge_alone(stack_of(cell, lock)):
-            progress.warn(f"{cell.name} cannot run anywhere: {verdict.reason}")
-        lock.write(lock_path(matrix, cell))
-    files = generated_files(cell, lock)
-    for path in matrix.workspace.cell_folder(cell).glob("tools-*.txt"):
-        if path.name not in files:
-            path.unlink()
-    for name, text in files.items():
-        path = matrix.workspace.cell_folder(cell) / name
-        if not path.exists() or path.read_bytes() != text.encode():
-            write_atomically(path, text)
+        keep = Keep(None if upgrade and upgrade.everything else old, upgrade.packages if upgrade else ())
+        with progress.task(f"Lock {recipe.name}"):
+            resolved = _resolve(Workbench(recipe, _base(recipe, keep.lock), workspace, tables, engine), keep)
+        for verdict in judge_alone(stack_of(recipe, resolved)):
+            progress.warn(f"{recipe.name} cannot run anywhere: {verdict.reason}")
+        # Writing the same pins in a later format would change the lock's hash, and with it the image.
+        if lock is None or resolved != lock:
+            lock = resolved
+            lock.write(lock_path(workspace, recipe))
+    _write_generated(workspace.cell_folder(recipe), generated_files(recipe, lock))
     return Locked(lock, old is None, changes_between(_pins(old), _pins(lock)) if old else [])
 
 
-def _resolve(matrix: Matrix, cell: Cell, engine: Engine, old: Lock | None, upgrade: Upgrade) -> Lock:
-    kept = None if upgrade.everything else old
-    base = kept.base if kept and kept.inputs.base == cell.image.base else pin_base(matrix, cell)
-    base = with_installer_pinned(matrix, cell, base, kept)
-    inputs, requests = Inputs.of(cell), requests_of(cell)
-    pinner = SourcePinner(matrix, cell, base, engine, kept, upgrade.packages)
-    pinned = [pinner.pin(name, asked) for name, asked in requests.to_build.items()]
-    wheels, binaries = resolve_cell(
-        cell,
-        resolver_for(matrix, cell, base),
-        requests,
-        Keep(kept, upgrade.packages),
-        {pin.name: metadata for pin, metadata in pinned},
-    )
-    torchs = {wheel for wheel in wheels if wheel.for_torch}
-    sources = tuple(pin.without_tools(torchs) for pin, _ in pinned)
-    compat = compat_files(matrix, cell, base).library if cell.compat else None
-    return Lock(inputs=inputs, base=base, binaries=binaries, compat=compat, wheels=tuple(wheels), sources=sources)
+def _base(recipe: Recipe, kept: Lock | None) -> LockedBase:
+    base = kept.base if kept and kept.inputs.base == recipe.base else pin_base(recipe)
+    return with_installer_pinned(recipe, base, kept)
+
+
+def _resolve(bench: Workbench, keep: Keep) -> Lock:
+    lock = resolve_lock(bench.recipe, bench.base, keep, Workshop(bench))
+    compat = compat_files(bench.recipe, bench.base, bench.tables).library if bench.recipe.compat else None
+    return lock.model_copy(update={"compat": compat})
+
+
+def _write_generated(folder: Path, files: Mapping[str, str]) -> None:
+    for path in folder.glob("tools-*.txt"):
+        if path.name not in files:
+            path.unlink()
+    for name, text in files.items():
+        path = folder / name
+        if not path.exists() or path.read_bytes() != text.encode():
+            write_atomically(path, text)
 
 
 def _pins(lock: Lock) -> dict[str, str | None]:

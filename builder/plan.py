@@ -6,6 +6,7 @@ from functools import cache
 
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
+from builder.matrix.recipe import Stage, recipe_of
 from builder.rules.compat import compat_from_tables
 from builder.rules.findings import Finding, finding
 from builder.rules.hardware import Node
@@ -80,10 +81,10 @@ def _notes(stack: Stack, node: Node, tables: Tables) -> Iterator[Finding]:
 
 
 def known_stack(matrix: Matrix, cell: Cell) -> tuple[Stack, str]:
-    lock = read_lock(matrix, cell)
-    # Other settings do not change what the binaries say.
-    if lock and not {"packages", "requirements", "compat"} & set(lock.changed_settings(cell)):
-        return stack_of(cell, lock), "lock"
+    if lock := read_lock(matrix.workspace, cell):
+        recipe = recipe_of(cell)
+        if not lock.stale_settings(recipe, Stage.VERDICT):
+            return stack_of(recipe, lock), "lock"
     return _from_hints(cell, matrix.tables)
 
 

@@ -1,4 +1,4 @@
-"""What the tool puts into images: the recipes and the self-test in `images/`."""
+"""What the tool puts into images: the system scripts and the self-test in `images/`."""
 
 import importlib.util
 import io
@@ -11,8 +11,13 @@ _IMAGES = _PACKAGE / "images" if (_PACKAGE / "images").is_dir() else _PACKAGE.pa
 _SELFTEST_MAIN = "from gpu_selftest.cli import main\n\nraise SystemExit(main())\n"
 
 
-def system_recipe(name: str) -> str:
+def system_script(name: str) -> str:
     return (_IMAGES / "system" / name).read_text("utf-8")
+
+
+def script_commands(name: str) -> list[str]:
+    """A shell script has one command to a line, so that a Dockerfile can join them."""
+    return [line for line in system_script(name).splitlines() if line and not line.startswith("#")]
 
 
 def selftest_program(interpreter: str = "/usr/bin/env python3", *, with_pynvml: bool = False) -> bytes:

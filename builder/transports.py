@@ -70,10 +70,10 @@ def write_image(image: Image, destination: Reference) -> Reference:
             file.writelines(archive_chunks(image, destination.tag))
         return destination
     if destination.transport == "docker-daemon":
-        from builder.engine.connect import open_engine
-        from builder.engine.images import load_image
+        from builder.engine.choice import open_docker
+        from builder.engine.docker.images import load_image
 
-        with open_engine() as engine:
+        with open_docker() as engine:
             load_image(engine, image, destination.location)
         return destination
     copy_image(image, open_store(destination), destination.tag or "latest")
@@ -91,10 +91,10 @@ def _as_gzip(image: Image, layer: Layer, store: LocalStore) -> Descriptor:
 
 
 def _from_daemon(name: str) -> Image:
-    from builder.engine.connect import open_engine
-    from builder.engine.images import image_id_of, save_image
+    from builder.engine.choice import open_docker
+    from builder.engine.docker.images import image_id_of, save_image
 
-    with open_engine() as engine:
+    with open_docker() as engine:
         image_id = image_id_of(engine, name)
         path = cache_dir() / "saved" / f"{hex_of(image_id)}.tar"
         mark_used(path)

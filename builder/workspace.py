@@ -1,6 +1,6 @@
 """The folders around a matrix.toml, where the steps leave their files."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from builder.oci.reference import Reference, parse_reference, parse_repository
@@ -27,12 +27,7 @@ class Workspace:
 
     def reference(self, text: str) -> Reference:
         """An image named in the file, where a path is relative to the file."""
-        return self._anchored(parse_reference(text))
+        return parse_reference(text).anchored_at(self.folder)
 
     def repository(self, text: str) -> Reference:
-        return self._anchored(parse_repository(text))
-
-    def _anchored(self, reference: Reference) -> Reference:
-        if reference.transport in ("oci", "docker-archive"):
-            return replace(reference, location=str(self.folder / reference.location))
-        return reference
+        return parse_repository(text).anchored_at(self.folder)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from builder.cli import main
-from builder.engine.connect import open_engine
+from builder.engine.choice import open_docker
 from builder.oci.image import Image, find_image
 from builder.oci.layout import Layout
 from tests.support.projects import CELL, Project, make_stand_in_suite
@@ -55,7 +55,7 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.fixture(scope="session")
 def engine(session_cache):
     """The machine's Docker engine, or one private engine for the whole run."""
-    with pytest.MonkeyPatch.context() as patch, open_engine() as engine:
+    with pytest.MonkeyPatch.context() as patch, open_docker() as engine:
         with pytest.MonkeyPatch.context() as while_starting:
             while_starting.setenv("BUILD_IMAGES_CACHE", str(session_cache))
             engine.api.ping()

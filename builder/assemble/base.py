@@ -12,8 +12,7 @@ from builder.cache import Memo
 from builder.errors import EnvironmentFault, InputError
 from builder.files import CHUNK_SIZE
 from builder.matrix.bases import Suite, bootstrap_suite
-from builder.matrix.cells import Cell
-from builder.matrix.model import Matrix
+from builder.matrix.recipe import Recipe
 from builder.network import is_offline
 from builder.oci.image import Image, ImageConfig, find_image, make_image
 from builder.oci.layer import FILE_TIME, read_tar, tar_members, write_layer
@@ -36,26 +35,26 @@ _MMDEBSTRAP_OPTIONS = (
 _LIBC_VERSION = re.compile(rb"^Package: libc6\n(?:.+\n)*?Version: (\d+\.\d+)", re.MULTILINE)
 
 
-def pin_base(matrix: Matrix, cell: Cell) -> LockedBase:
+def pin_base(recipe: Recipe) -> LockedBase:
     """What the base is today."""
-    if suite := bootstrap_suite(cell.image.base):
+    if suite := bootstrap_suite(recipe.base):
         return LockedBase(glibc=suite.glibc)
-    image = _open(matrix.workspace.reference(cell.image.base), cell.image.arch)
-    if image.config.architecture != cell.image.arch:
-        raise InputError(f"The base {cell.image.base} is {image.config.architecture}, not {cell.image.arch}.")
+    image = _open(recipe.base_reference, recipe.arch)
+    if image.config.architecture != recipe.arch:
+        raise InputError(f"The base {recipe.base} is {image.config.architecture}, not {recipe.arch}.")
     search_paths = {name: value for name, value in image.config.env.items() if name in ("PATH", "LD_LIBRARY_PATH")}
-    return LockedBase(digest=image.digest, glibc=_glibc_of(image, cell.image.base), search_paths=search_paths)
+    return LockedBase(digest=image.digest, glibc=_glibc_of(image, recipe.base), search_paths=search_paths)
 
 
-def base_image(matrix: Matrix, cell: Cell, pin: LockedBase, *, refresh: bool = False) -> Image:
+def base_image(recipe: Recipe, pin: LockedBase, *, refresh: bool = False) -> Image:
     """The base, in the local store."""
-    if suite := bootstrap_suite(cell.image.base):
-        return _bootstrapped(suite, cell.image.arch, refresh)
+    if suite := bootstrap_suite(recipe.base):
+        return _bootstrapped(suite, recipe.arch, refresh)
     if image := stored_image(pin.digest):
         return image
-    reference = matrix.workspace.reference(cell.image.base)
+    reference = recipe.base_reference
     by_digest = pin.digest and reference.transport in ("registry", "oci")
-    image = _open(reference.at(str(pin.digest)) if by_digest else reference, cell.image.arch)
+    image = _open(reference.at(str(pin.digest)) if by_digest else reference, recipe.arch)
     if image.digest != pin.digest:
         raise InputError(f"{reference} has changed since it was locked. Run `build-images lock --upgrade`.")
     return import_image(image)

@@ -7,17 +7,13 @@ import zipfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from builder.assemble.system import require_native
+from builder.assemble.workbench import Workbench
 from builder.cache import Memo
-from builder.engine.connect import Engine
-from builder.engine.containers import Container, container
-from builder.engine.images import load_image
-from builder.matrix.cells import Cell
+from builder.engine.protocol import Invocation, Session
 from builder.oci.image import Image
-from builder.oci.layer import END_OF_ARCHIVE, tar_file
 from builder.oci.layout import LocalStore
 from builder.oci.manifest import Descriptor
-from builder.resources import system_recipe
+from builder.resources import system_script
 from builder.wheels.splice import LayerFile
 from builder.wheels.venv import INTERPRETER
 from builder.wheels.wheel import Wheel
@@ -46,10 +42,10 @@ def source_batches(wheel: Wheel) -> list[list[LayerFile]]:
 class Compiler:
     """Starts its container only when some bytecode is not in the cache."""
 
-    def __init__(self, engine: Engine, system: Image, cell: Cell, cleanup: ExitStack) -> None:
-        self._engine, self._system, self._cell, self._cleanup = engine, system, cell, cleanup
-        self._script = system_recipe("compile_bytecode.py")
-        self._container: Container | None = None
+    def __init__(self, bench: Workbench, system: Image, cleanup: ExitStack) -> None:
+        self._bench, self._system, self._cleanup = bench, system, cleanup
+        self._script = system_script("compile_bytecode.py")
+        self._session: Session | None = None
         self._starting = threading.Lock()
         self.identity = (system.digest, self._script, _BATCH_BYTES)
 
@@ -58,27 +54,23 @@ class Compiler:
         memo = Memo("bytecode", self.identity, wheel_hash, batch[0].path)
         blob = Descriptor.model_validate(known) if (known := memo.get()) else None
         if blob is None or not store.is_intact(blob):
-            running, sources = self._running(), f"/sources-{secrets.token_hex(8)}.zip"
-            running.upload(tar_file(sources, _zipped(batch)) + END_OF_ARCHIVE)
-            blob = store.add_blob(running.execute([INTERPRETER, "-S", "-c", self._script, sources]), "application/zip")
+            sources = f"/sources-{secrets.token_hex(8)}.zip"
+            command = [INTERPRETER, "-S", "-c", self._script, sources]
+            blob = store.add_blob(self._running().output_of(command, {sources: _zipped(batch)}), "application/zip")
             memo.set(blob.to_json())
         members = ZipArchive(store.path_of(blob.digest)).members
         return [LayerFile(f"/{name}", member) for name, member in members.items()]
 
-    def _running(self) -> Container:
+    def _running(self) -> Session:
         with self._starting:
-            if self._container is None:
-                require_native(self._engine, self._cell)
+            if self._session is None:
                 # A fixed hash seed fixes the order of sets among the constants.
                 env = {"PYTHONHASHSEED": "0", "PYTHONOPTIMIZE": "", "PYTHONPYCACHEPREFIX": ""}
-                sleep = ["sleep", str(_CONTAINER_SECONDS)]
-                image_id = load_image(self._engine, self._system)
-                created = self._cleanup.enter_context(
-                    container(self._engine, image_id, sleep, env=env, user="0", auto_remove=True)
+                invocation = Invocation(env=env, user="0", deadline_seconds=_CONTAINER_SECONDS)
+                self._session = self._cleanup.enter_context(
+                    self._bench.native_engine().session(self._system, invocation)
                 )
-                created.start()
-                self._container = created
-            return self._container
+            return self._session
 
 
 def _zipped(files: Sequence[LayerFile]) -> bytes:

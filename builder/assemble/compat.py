@@ -4,18 +4,19 @@ from builder.assemble.base import base_image
 from builder.cuda_compat.add import CompatFiles, compat_from_image, compat_from_package
 from builder.downloads import fetch_pinned
 from builder.errors import InputError
-from builder.matrix.cells import Cell
-from builder.matrix.model import Matrix
+from builder.matrix.config import Download
+from builder.matrix.recipe import Recipe
+from builder.rules.tables import Tables
 from builder.wheels.lockfile import LockedBase
 
 
-def compat_files(matrix: Matrix, cell: Cell, pin: LockedBase) -> CompatFiles:
-    if package := cell.compat_package:
-        return compat_from_package(fetch_pinned(package.url, package.sha256, matrix.workspace.folder), matrix.tables)
-    if pin.digest and (files := compat_from_image(base_image(matrix, cell, pin), matrix.tables)):
+def compat_files(recipe: Recipe, pin: LockedBase, tables: Tables) -> CompatFiles:
+    if isinstance(package := recipe.compat, Download):
+        return compat_from_package(fetch_pinned(package.url, package.sha256, recipe.folder).path, tables)
+    if pin.digest and (files := compat_from_image(base_image(recipe, pin), tables)):
         return files
     raise InputError(
-        f"{cell.image.base} has no cuda-compat. Name a package in {matrix.path}:\n"
-        f'  [compat."{cell.cuda}"]\n  url = "..."     # a .deb from NVIDIA, or conda-forge\'s cuda-compat-impl\n'
+        f"{recipe.base} has no cuda-compat. Name a package in matrix.toml:\n"
+        f'  [compat."{recipe.cuda}"]\n  url = "..."     # a .deb from NVIDIA, or conda-forge\'s cuda-compat-impl\n'
         '  sha256 = "..."'
     )

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from docker.utils.build import PatternMatcher
-
+from builder.engine.docker.sdk import DockerIgnore
 from builder.errors import InputError
 from builder.files import file_sha256, read_chunks
 from builder.hashing import fingerprint
@@ -38,10 +37,7 @@ class OwnFiles:
     def __init__(self, folder: Path, key: str, table: Mapping[str, str]) -> None:
         self._folder, self._key = folder, key
         ignore_file = folder / ".dockerignore"
-        lines = map(str.strip, read_text(ignore_file).splitlines() if ignore_file.is_file() else ())
-        self._ignored = PatternMatcher([line for line in lines if line and not line.startswith("#")])
-        # The matcher adds an exception for .dockerignore itself, which only Docker has a use for.
-        self._ignored.patterns.pop()
+        self._ignored = DockerIgnore(read_text(ignore_file).splitlines() if ignore_file.is_file() else ())
         self._items: dict[str, _Item] = {}
         for destination, name in sorted(table.items()):
             source = folder / name
@@ -64,7 +60,7 @@ class OwnFiles:
         is_link = source.is_symlink() and not is_top
         if source.is_dir() and not is_link:
             # A line with ! can bring back part of an ignored folder.
-            if is_ignored and not any(pattern.exclusion for pattern in self._ignored.patterns):
+            if is_ignored and not self._ignored.has_exceptions:
                 return
             if not is_ignored:
                 yield path, _Item(source, tarfile.DIRTYPE, 0o755)

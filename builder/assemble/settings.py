@@ -4,10 +4,10 @@ import re
 
 from builder import labels
 from builder.assemble import efa
-from builder.matrix.cells import Cell
+from builder.matrix.recipe import Recipe
 from builder.oci.reference import parse_reference
 from builder.rules.versions import major
-from builder.wheels.lockfile import Lock
+from builder.wheels.lockfile import Binaries, Lock, LockedBase
 from builder.wheels.venv import VENV
 
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -17,9 +17,9 @@ _DRIVER_MOUNT = "/usr/local/nvidia"
 _TOOLKIT_FOLDER = re.compile(r"/usr/local/cuda[^/]*(/|$)")
 
 
-def image_env(cell: Cell, lock: Lock) -> dict[str, str]:
+def image_env(recipe: Recipe, pin: LockedBase, binaries: Binaries) -> dict[str, str]:
     """The variables that are set over the base's, and under the user's."""
-    base = lock.base.search_paths
+    base = pin.search_paths
     libraries = [folder for folder in base.get("LD_LIBRARY_PATH", "").split(":") if not _TOOLKIT_FOLDER.match(folder)]
     env = {
         "PATH": _search_path(f"{VENV}/bin", f"{_DRIVER_MOUNT}/bin", *base.get("PATH", _DEFAULT_PATH).split(":")),
@@ -35,33 +35,33 @@ def image_env(cell: Cell, lock: Lock) -> dict[str, str]:
         "NVIDIA_VISIBLE_DEVICES": "all",
         "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
         # Minor-version compatibility: any driver for this CUDA major will do.
-        "NVIDIA_REQUIRE_CUDA": f"cuda>={major(cell.cuda)}.0",
+        "NVIDIA_REQUIRE_CUDA": f"cuda>={major(recipe.cuda)}.0",
         # With huge pages, forking DataLoader workers can fail with ENOMEM.
         "FI_EFA_USE_HUGE_PAGE": "0",
     }
-    if cell.image.efa:
+    if recipe.efa:
         env["PATH"] = _search_path(f"{VENV}/bin", *efa.PROGRAM_FOLDERS, *env["PATH"].split(":"))
         env["LD_LIBRARY_PATH"] = _search_path(*efa.LIBRARY_FOLDERS, *env["LD_LIBRARY_PATH"].split(":"))
-    if lock.binaries.nccl:
-        env["BUILD_IMAGES_NCCL_VERSION"] = lock.binaries.nccl
+    if binaries.nccl:
+        env["BUILD_IMAGES_NCCL_VERSION"] = binaries.nccl
     return env
 
 
-def image_labels(cell: Cell, lock: Lock) -> dict[str, str]:
-    from_a_registry = lock.base.digest and parse_reference(cell.image.base).transport == "registry"
+def image_labels(recipe: Recipe, lock: Lock) -> dict[str, str]:
+    from_a_registry = lock.base.digest and parse_reference(recipe.base).transport == "registry"
     ours = {
-        "org.opencontainers.image.base.name": cell.image.base if from_a_registry else None,
+        "org.opencontainers.image.base.name": recipe.base if from_a_registry else None,
         "org.opencontainers.image.base.digest": lock.base.digest,
-        labels.CELL: cell.name,
-        labels.TORCH: cell.torch,
-        labels.CUDA: cell.cuda,
-        labels.PYTHON: cell.python,
+        labels.CELL: recipe.name,
+        labels.TORCH: recipe.torch,
+        labels.CUDA: recipe.cuda,
+        labels.PYTHON: recipe.python,
         labels.NCCL: lock.binaries.nccl,
         labels.LOCK: lock.hash,
         labels.COMPAT: lock.compat.version if lock.compat else None,
-        labels.EFA: cell.image.efa,
+        labels.EFA: recipe.efa,
     }
-    return cell.image.labels | {name: value for name, value in ours.items() if value}
+    return dict(recipe.labels) | {name: value for name, value in ours.items() if value}
 
 
 def _search_path(*folders: str) -> str:

@@ -2,145 +2,125 @@
 
 import json
 import shlex
-import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from builder import progress
-from builder.assemble.bytecode import Compiler
-from builder.assemble.settings import image_env
-from builder.assemble.system import recipe_commands, require_native, system_image, system_key
-from builder.assemble.toolchain import FIRST_CUDA_WITH_NVCC_WHEEL, PIP_OPTIONS, build_env
-from builder.assemble.wheel_layers import wheel_layers
+from builder.assemble.assembler import Assembler
+from builder.assemble.base import base_image
+from builder.assemble.steps import workshop_steps
+from builder.assemble.system import system_image, system_key
+from builder.assemble.workbench import Workbench
 from builder.cache import Memo, scratch_folder
-from builder.downloads import drop_if_damaged, fetch_file
-from builder.engine.connect import Engine
-from builder.engine.containers import container
-from builder.engine.images import load_image
+from builder.downloads import fetch_file
+from builder.engine.protocol import Invocation
 from builder.errors import EnvironmentFault, InputError
-from builder.files import read_chunks, write_atomically
-from builder.matrix.cells import Cell
-from builder.matrix.model import Matrix
-from builder.matrix.requirements import requests_of
-from builder.oci.image import Image, make_image
-from builder.oci.layer import END_OF_ARCHIVE, tar_header, tar_members, tar_padding
-from builder.oci.layout import LocalStore
+from builder.files import write_atomically
+from builder.loader.contents import read_contents
+from builder.matrix.recipe import Stage
+from builder.resources import script_commands
 from builder.rules.versions import major
+from builder.wheels.environments import BuildEnvironment
 from builder.wheels.fetch import missing_wheels
 from builder.wheels.groups import Tier, tier_of
-from builder.wheels.lockfile import Lock, LockedSource, LockedWheel
-from builder.wheels.resolve import resolver_for
-from builder.wheels.sources import Metadata, Source, fetch_source
+from builder.wheels.lockfile import LockedSource, LockedWheel
+from builder.wheels.sources import Metadata, Source
+from builder.wheels.toolchain import FIRST_CUDA_WITH_NVCC_WHEEL, PIP_OPTIONS, build_env
 
 _DEADLINE_SECONDS = 12 * 3600
 _OUTPUT = "/wheels"
 _UNPACK = "import shutil, sys; shutil.unpack_archive(sys.argv[1], '/source')"
 
 
-def built_wheels(matrix: Matrix, cell: Cell, lock: Lock, engine: Engine) -> list[LockedWheel]:
-    """A wheel in the download cache for each of the lock's source packages."""
-    return [_built_wheel(Workshop(matrix, cell, lock.for_building(pin), engine), pin) for pin in lock.sources]
-
-
-def _built_wheel(workshop: "Workshop", pin: LockedSource) -> LockedWheel:
-    request = requests_of(workshop.cell).to_build[pin.name]
-    subdirectory = request[0].location.subdirectory if request[0].location else ""
-    memo = Memo("built-wheels", pin.commit or pin.sha256, subdirectory, workshop.identity)
-    with memo.computing():
-        if (known := memo.get()) and not missing_wheels([wheel := LockedWheel.model_validate(known)]):
-            return wheel
-        source = fetch_source(request, resolver_for(workshop.matrix, workshop.cell, workshop.lock.base), pin)
-        path = workshop.build(pin.name, source)
-        version = parse_wheel_filename(path.name)[1]
-        # Packages often add the CUDA or the commit after a +.
-        if version.public != Version(pin.version).public:
-            raise InputError(f"{pin.name} is locked as version {pin.version}, but its build made {path.name}.")
-        wheel = LockedWheel(
-            name=pin.name, version=str(version), file=path.name, size=path.stat().st_size, sha256=path.parent.name
-        )
-        memo.set(wheel.model_dump())
-        return wheel
-
-
 @dataclass(frozen=True)
 class Workshop:
-    """The environment that one source package is built in. `lock` holds torch and the package's tools."""
+    """Runs source packages' own code for one cell: to name their dependencies, and to build them."""
 
-    matrix: Matrix
-    cell: Cell
-    lock: Lock
-    engine: Engine
+    bench: Workbench
 
-    @property
-    def identity(self) -> list[object]:
-        """What a built wheel depends on. A new sympy or another MAX_JOBS is no reason to compile for hours."""
-        always = ("torch", "setuptools")
-        wheels = [wheel.sha256 for wheel in self.lock.wheels if wheel.name in always or tier_of(wheel) != Tier.TORCH]
-        env = {name: value for name, value in build_env(self.cell, self.lock.binaries).items() if name != "MAX_JOBS"}
-        return [system_key(self.cell, self.lock.base), sorted(wheels), env, recipe_commands("source.sh")]
+    def base_has_nvcc(self) -> bool:
+        recipe, base = self.bench.recipe, self.bench.base
+        return bool(base.digest and read_contents(base_image(recipe, base)).files.find("/usr/local/cuda/bin/nvcc"))
 
-    def metadata(self, name: str, source: Source) -> Metadata:
-        memo = Memo("source-metadata", source.archive.parent.name, source.root, self.identity)
+    def metadata(self, name: str, source: Source, environment: BuildEnvironment) -> Metadata:
+        memo = Memo("source-metadata", source.archive.sha256, source.root, self._identity(environment))
         if (known := memo.get()) is None:
             command = f"install --dry-run --ignore-installed --report {_OUTPUT}/report.json"
-            with self._output_of(command, f"Read the dependencies of {name}", name, source) as report:
+            with self._output_of(command, f"Read the dependencies of {name}", name, source, environment) as report:
                 known = json.loads(report.read_bytes())["install"][0]["metadata"]
             memo.set(known)
         return Metadata.model_validate(known)
 
-    def build(self, name: str, source: Source) -> Path:
-        """The wheel, in the download cache."""
-        with self._output_of(f"wheel --wheel-dir {_OUTPUT}", f"Build {name} from source", name, source) as wheel:
-            return fetch_file(wheel.as_uri(), wheel.name, None)
+    def built_wheel(self, pin: LockedSource, environment: BuildEnvironment) -> LockedWheel:
+        """The wheel is left in the download cache."""
+        location = self.bench.recipe.requests.to_build[pin.name][0].location
+        subdirectory = location.subdirectory if location else ""
+        memo = Memo("built-wheels", pin.commit or pin.sha256, subdirectory, self._identity(environment))
+        with memo.computing():
+            if (known := memo.get()) and not missing_wheels([wheel := LockedWheel.model_validate(known)]):
+                return wheel
+            source, title = self.bench.supply.source(pin), f"Build {pin.name} from source"
+            with self._output_of(f"wheel --wheel-dir {_OUTPUT}", title, pin.name, source, environment) as path:
+                file = fetch_file(path.as_uri(), path.name, None)
+            version = parse_wheel_filename(file.name)[1]
+            # Packages often add the CUDA or the commit after a +.
+            if version.public != Version(pin.version).public:
+                raise InputError(f"{pin.name} is locked as version {pin.version}, but its build made {file.name}.")
+            wheel = LockedWheel(name=pin.name, version=str(version), file=file.name, size=file.size, sha256=file.sha256)
+            memo.set(wheel.model_dump())
+            return wheel
+
+    def _identity(self, environment: BuildEnvironment) -> list[object]:
+        """What a built wheel depends on. A new sympy or another MAX_JOBS is no reason to compile for hours."""
+        recipe, always = self.bench.recipe, ("torch", "setuptools")
+        wheels = (
+            wheel for wheel in environment.installed.wheels if wheel.name in always or tier_of(wheel) != Tier.TORCH
+        )
+        env = {name: value for name, value in build_env(recipe, environment.binaries).items() if name != "MAX_JOBS"}
+        # Those two reach the build only through its variables.
+        others = recipe.settings(Stage.SOURCE_BUILD, besides=("build_env", "capabilities")).items()
+        hashes = sorted(wheel.sha256 for wheel in wheels)
+        return [system_key(recipe, self.bench.base), hashes, env, script_commands("source.sh"), *others]
 
     @contextmanager
-    def _output_of(self, pip_command: str, title: str, name: str, source: Source) -> Iterator[Path]:
-        require_native(self.engine, self.cell)
-        if drop_if_damaged(source.archive):
+    def _output_of(
+        self, pip_command: str, title: str, name: str, source: Source, environment: BuildEnvironment
+    ) -> Iterator[Path]:
+        bench, engine = self.bench, self.bench.native_engine()
+        if source.archive.drop_if_damaged():
             raise EnvironmentFault(f"The cache's source of {name} was damaged and is now dropped. Try again.")
-        archive, size = f"/archive/{source.archive.name}", source.archive.stat().st_size
+        # Its layers up to torch are the cell's own, so the engine stores them once.
+        image = Assembler(bench, system_image(bench)).carry_out(workshop_steps(bench.recipe, bench.base, environment))
+        archive = f"/archive/{source.archive.name}"
         commands = [
-            *recipe_commands("source.sh"),
+            # One stream keeps the compiler's errors in order with the commands that caused them.
+            "exec 2>&1",
+            *script_commands("source.sh"),
             shlex.join(["python", "-c", _UNPACK, archive]),
             f"mkdir {_OUTPUT}",
             f"python -m pip {pip_command} --verbose --no-index {PIP_OPTIONS} {shlex.quote(f'/source/{source.root}')}",
         ]
-        # One stream keeps the compiler's errors in order with the commands that caused them.
-        shell = ["/bin/sh", "-c", "\n".join(["exec 2>&1", *commands])]
-        image_id = load_image(self.engine, self._image())
-        env = image_env(self.cell, self.lock) | build_env(self.cell, self.lock.binaries)
-        with container(self.engine, image_id, shell, env=env, user="0") as running:
-            padding = [tar_padding(size), END_OF_ARCHIVE]
-            running.upload(chain([tar_header(archive, size=size)], read_chunks(source.archive), padding))
+        with scratch_folder() as folder:
+            invocation = Invocation(
+                ["/bin/sh", "-c", "\n".join(commands)],
+                user="0",
+                files={archive: source.archive.path},
+                outputs={_OUTPUT: folder},
+                deadline_seconds=_DEADLINE_SECONDS,
+            )
             with progress.task(title):
-                ending = running.run(_DEADLINE_SECONDS)
+                ending = engine.run(image, invocation)
                 if ending.exit_code:
                     raise self._failure(name, source, ending.stdout, ending.exit_code)
-            with scratch_folder() as folder:
-                for member, content in tar_members(running.download(_OUTPUT)):
-                    if content:
-                        with (folder / Path(member.name).name).open("wb") as file:
-                            shutil.copyfileobj(content, file)
-                yield next(folder.iterdir())
-
-    def _image(self) -> Image:
-        """Its layers up to torch are the cell's own, so the engine stores them once."""
-        system = system_image(self.matrix, self.cell, self.lock.base, self.engine)
-        resolver = resolver_for(self.matrix, self.cell, self.lock.base)
-        with ExitStack() as cleanup:
-            compiler = Compiler(self.engine, system, self.cell, cleanup)
-            steps = wheel_layers(self.cell, self.lock, resolver, compiler, lambda _: None)
-        config = system.config.with_history(*(title for title, _ in steps))
-        return make_image(LocalStore(), config, [*system.layers, *(layer for _, layer in steps)])
+            yield next(folder.iterdir())
 
     def _failure(self, name: str, source: Source, output: str, exit_code: int) -> InputError:
-        log = self.matrix.workspace.work_folder / "logs" / f"{self.cell.name}-{name}.log"
+        log = self.bench.workspace.work_folder / "logs" / f"{self.bench.recipe.name}-{name}.log"
         write_atomically(log, output)
         lines = [f"{name} does not build (exit code {exit_code}). Its log is {log}:", *_telling_lines(output)]
         if "No module named" in output:
@@ -148,10 +128,8 @@ class Workshop:
         if "Killed" in output or exit_code == 137:
             lines.append('It may have run out of memory. Try build_env = { MAX_JOBS = "2" }.')
         needs_nvcc = source.has_cuda and ("nvcc" in output or "CUDA_HOME" in output)
-        if needs_nvcc and major(self.cell.cuda) < FIRST_CUDA_WITH_NVCC_WHEEL:
-            lines.append(
-                f"No wheel has nvcc for CUDA {self.cell.cuda}. Use a base that has it, such as nvidia/cuda -devel."
-            )
+        if needs_nvcc and major(cuda := self.bench.recipe.cuda) < FIRST_CUDA_WITH_NVCC_WHEEL:
+            lines.append(f"No wheel has nvcc for CUDA {cuda}. Use a base that has it, such as nvidia/cuda -devel.")
         return InputError("\n".join(lines))
 
 

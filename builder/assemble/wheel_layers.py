@@ -5,26 +5,25 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 from builder import progress
 from builder.assemble.bytecode import Compiler, source_batches
+from builder.assemble.workbench import Workbench
 from builder.cache import Memo, cache_dir
-from builder.downloads import drop_if_damaged
+from builder.downloads import CachedFile
 from builder.errors import EnvironmentFault
 from builder.files import require_space
-from builder.matrix.cells import Cell
 from builder.oci.image import Layer
 from builder.oci.layer_memo import LayerMemo
 from builder.oci.layout import LocalStore
 from builder.parallel import TRANSFERS, cores, thread_pool
 from builder.wheels.conflicts import refuse_other_nccl_pins, refuse_overwrites
-from builder.wheels.fetch import missing_wheels, start_downloads, wheel_path
+from builder.wheels.environments import Installed
+from builder.wheels.fetch import cached_wheel, missing_wheels
 from builder.wheels.groups import Tier, layer_groups, tier_of
-from builder.wheels.lockfile import Lock, LockedWheel
-from builder.wheels.resolve import torch_index_of
+from builder.wheels.lockfile import LockedWheel
 from builder.wheels.splice import LayerFile, splice_layer
-from builder.wheels.uv import Resolver
+from builder.wheels.supply import Supply
 from builder.wheels.venv import Venv
 from builder.wheels.wheel import Wheel
 from builder.wheels.zips import BadWheel
@@ -51,15 +50,20 @@ class _Plan:
 
 
 def wheel_layers(
-    cell: Cell, lock: Lock, resolver: Resolver, compiler: Compiler, on_layer: Callable[[Layer], None]
+    installed: Installed,
+    repin: LockedWheel | None,
+    bench: Workbench,
+    compiler: Compiler,
+    on_layer: Callable[[Layer], None],
 ) -> list[tuple[str, Layer]]:
     """Each layer with a title, lowest first. `on_layer` hears of each new one as soon as it exists."""
-    plans = [*_plans(cell, lock, compiler, _UP_TO_TORCH), *_plans(cell, lock, compiler, _ABOVE_TORCH)]
+    venv = Venv(bench.recipe.python)
+    plans = [plan for tiers in (_UP_TO_TORCH, _ABOVE_TORCH) for plan in _plans(installed, repin, venv, compiler, tiers)]
     layers = {plan: layer for plan in plans if (layer := plan.memo.get())}
     todo = [plan for plan in plans if plan not in layers]
-    checked = Memo("consistent", lock.hash)
+    checked = Memo("consistent", installed.hash, repin and repin.sha256)
     if todo or not checked.get():
-        missing = missing_wheels(lock.wheels)
+        missing = missing_wheels(installed.wheels)
         layers_to_make = progress.counted(len(todo), "layer")
         title = f"Make {layers_to_make}"
         if missing:
@@ -68,20 +72,21 @@ def wheel_layers(
         require_space(cache_dir(), size)
         with (
             progress.task(title, size) as advance,
-            _wheelhouse(cell, lock, missing, resolver, advance) as wheels,
+            _wheelhouse(installed, missing, venv, bench.supply, advance) as wheels,
             thread_pool(min(cores(), _MAX_WORKERS)) as pool,
         ):
-            layers |= _Maker(cell, lock, wheels, compiler, pool, on_layer, advance).make_all(todo)
+            layers |= _Maker(installed, repin, wheels, compiler, pool, on_layer, advance).make_all(todo)
         checked.set(True)
     return [(plan.title, layers[plan]) for plan in plans]
 
 
-def _plans(cell: Cell, lock: Lock, compiler: Compiler, tiers: Sequence[Tier]) -> Iterator[_Plan]:
-    torch = next(wheel for wheel in lock.wheels if wheel.name == "torch")
-    groups = layer_groups(lock.wheels, tiers)
+def _plans(
+    installed: Installed, repin: LockedWheel | None, venv: Venv, compiler: Compiler, tiers: Sequence[Tier]
+) -> Iterator[_Plan]:
+    groups = layer_groups(installed.wheels, tiers)
     for group in groups:
-        overlay = torch.sha256 if _overrides_nccl(cell, group) else None
-        memo = LayerMemo("layers", LAYER_FORMAT, cell.python, [wheel.sha256 for wheel in group], overlay)
+        overlay = installed.torch.sha256 if repin in group else None
+        memo = LayerMemo("layers", LAYER_FORMAT, venv.python, [wheel.sha256 for wheel in group], overlay)
         yield _Plan(" ".join(f"{wheel.name}=={wheel.version}" for wheel in group), group, memo)
     # A layer of its own, because it depends on the interpreter and the wheels' layers do not.
     wheels = tuple(wheel for group in groups for wheel in group if tier_of(wheel) != Tier.NCCL)
@@ -89,37 +94,31 @@ def _plans(cell: Cell, lock: Lock, compiler: Compiler, tiers: Sequence[Tier]) ->
     yield _Plan("bytecode", wheels, memo, is_bytecode=True)
 
 
-def _overrides_nccl(cell: Cell, group: Sequence[LockedWheel]) -> bool:
-    return cell.nccl is not None and tier_of(group[0]) == Tier.NCCL
-
-
 class _Wheelhouse:
     """Opens each wheel once, waiting for its download if need be."""
 
-    def __init__(self, venv: Venv, downloads: dict[str, Future[Path]]) -> None:
+    def __init__(self, venv: Venv, downloads: dict[str, Future[CachedFile]]) -> None:
         self._venv, self._downloads = venv, downloads
         self._opened: dict[str, Wheel] = {}
         self._opening = threading.Lock()
 
     def open(self, wheel: LockedWheel) -> Wheel:
-        path = self._downloads[wheel.name].result() if wheel.name in self._downloads else wheel_path(wheel)
+        file = self._downloads[wheel.name].result() if wheel.name in self._downloads else cached_wheel(wheel)
         with self._opening:
             if wheel.name not in self._opened:
-                self._opened[wheel.name] = Wheel(path, self._venv)
+                self._opened[wheel.name] = Wheel(file.path, self._venv)
             return self._opened[wheel.name]
 
 
 @contextmanager
 def _wheelhouse(
-    cell: Cell, lock: Lock, missing: Sequence[LockedWheel], resolver: Resolver, advance: progress.Advance
+    installed: Installed, missing: Sequence[LockedWheel], venv: Venv, supply: Supply, advance: progress.Advance
 ) -> Iterator[_Wheelhouse]:
     with thread_pool(TRANSFERS) as pool:
         try:
-            yield _Wheelhouse(
-                Venv(cell.python), start_downloads(missing, resolver, torch_index_of(cell), pool, advance)
-            )
+            yield _Wheelhouse(venv, supply.start_downloads(missing, pool, advance))
         except BadWheel:
-            if damaged := [wheel.file for wheel in lock.wheels if drop_if_damaged(wheel_path(wheel))]:
+            if damaged := [wheel.file for wheel in installed.wheels if cached_wheel(wheel).drop_if_damaged()]:
                 raise EnvironmentFault(
                     f"The cache's {damaged[0]} was damaged and is now dropped. Build again."
                 ) from None
@@ -128,8 +127,8 @@ def _wheelhouse(
 
 @dataclass(frozen=True)
 class _Maker:
-    cell: Cell
-    lock: Lock
+    installed: Installed
+    repin: LockedWheel | None
     wheels: _Wheelhouse
     compiler: Compiler
     pool: Executor
@@ -149,10 +148,10 @@ class _Maker:
         return layers | {plan: future.result() for plan, future in futures.items()}
 
     def _check_consistency(self) -> None:
-        wheels = [self.wheels.open(wheel) for wheel in self.lock.wheels]
+        wheels = [self.wheels.open(wheel) for wheel in self.installed.wheels]
         refuse_overwrites(wheels)
-        if self.cell.nccl and self.lock.nccl_wheel:
-            refuse_other_nccl_pins(wheels, self.lock.nccl_wheel)
+        if self.repin:
+            refuse_other_nccl_pins(wheels, self.repin)
 
     def _start_compiling(self, plan: _Plan) -> list[Future[list[LayerFile]]]:
         return [
@@ -163,10 +162,9 @@ class _Maker:
 
     def _wheel_layer(self, plan: _Plan) -> Layer:
         files = [file for wheel in plan.wheels for file in self.wheels.open(wheel).files]
-        if _overrides_nccl(self.cell, plan.wheels):
-            # Otherwise `pip check` fails, and the next `pip install` puts torch's own NCCL back.
-            torch = next(wheel for wheel in self.lock.wheels if wheel.name == "torch")
-            files += self.wheels.open(torch).files_requiring(plan.wheels[0].name, plan.wheels[0].version)
+        if self.repin and self.repin in plan.wheels:
+            # torch's changed metadata lies in this layer, so that torch's own layer serves every NCCL.
+            files += self.wheels.open(self.installed.torch).files_requiring(self.repin.name, self.repin.version)
         return self._finish(plan, files)
 
     def _finish(self, plan: _Plan, files: Sequence[LayerFile]) -> Layer:

@@ -5,7 +5,7 @@ import click
 from builder.build import Builder
 from builder.cli.options import file_option, json_option, locked_option, offline_option, only_option, required_matrix
 from builder.cli.output import print_json, print_table
-from builder.engine.connect import open_engine
+from builder.engine.choice import open_engine
 from builder.oci.reference import parse_reference
 from builder.outcomes import for_each
 from builder.progress import human_size

@@ -6,7 +6,7 @@ from builder.cache import cache_dir
 from builder.clean import remove_from_engine, trim_cache
 from builder.cli.options import json_option
 from builder.cli.output import print_json, print_line
-from builder.engine.connect import open_engine
+from builder.engine.choice import open_engine
 from builder.progress import human_size
 
 

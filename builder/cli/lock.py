@@ -2,15 +2,11 @@ from dataclasses import asdict
 from pathlib import Path
 
 import click
-from packaging.utils import canonicalize_name
 
 from builder.cli.options import file_option, json_option, locked_option, offline_option, only_option, required_matrix
 from builder.cli.output import print_changes, print_json
-from builder.errors import InputError, did_you_mean
 from builder.lock import Locked, Upgrade, lock_cells
-from builder.matrix.model import Matrix
 from builder.progress import human_size
-from builder.wheels.lockfile import read_lock
 
 
 @click.command()
@@ -33,7 +29,7 @@ def command(file: Path | None, only: tuple[str, ...], upgrades: tuple[str, ...],
     if upgrades and locked:
         raise click.UsageError("--upgrade changes locks, which --locked forbids.")
     matrix = required_matrix(file, only)
-    outcomes = lock_cells(matrix, _upgrade(matrix, upgrades) if upgrades else None, locked=locked)
+    outcomes = lock_cells(matrix, Upgrade.of(upgrades, matrix) if upgrades else None, locked=locked)
     if as_json:
         cells = [
             {"cell": name, "lock_hash": done.lock.hash, "new": done.is_new, "changes": list(map(asdict, done.changes))}
@@ -44,15 +40,6 @@ def command(file: Path | None, only: tuple[str, ...], upgrades: tuple[str, ...],
         for name, done in outcomes.results.items():
             _print(name, done)
     return outcomes.exit_code
-
-
-def _upgrade(matrix: Matrix, names: tuple[str, ...]) -> Upgrade:
-    packages = {canonicalize_name(name) for name in names if name}
-    locks = [lock for cell in matrix.cells if (lock := read_lock(matrix, cell))]
-    pinned = {name for lock in locks for name in lock.versions}
-    if locks and (unknown := sorted(packages - pinned)):
-        raise InputError(f"No lock has a package '{unknown[0]}'. {did_you_mean(unknown[0], pinned)}")
-    return Upgrade("" in names, packages)
 
 
 def _print(name: str, done: Locked) -> None:

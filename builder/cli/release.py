@@ -6,7 +6,7 @@ from builder.build import Builder
 from builder.cli import options
 from builder.cli.output import print_findings, print_json, print_line
 from builder.cli.results import print_how_to_run, print_publication, print_tested, publication_json, tested_json
-from builder.engine.connect import open_engine
+from builder.engine.choice import open_engine
 from builder.outcomes import for_each
 from builder.publish.publisher import Publisher
 from builder.release import Released, Releaser

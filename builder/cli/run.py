@@ -1,16 +1,11 @@
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import click
 
 from builder.cli.options import file_option, optional_matrix
-from builder.engine.connect import open_engine
-from builder.engine.images import load_image
-from builder.errors import EnvironmentFault
+from builder.engine.choice import open_engine
+from builder.engine.protocol import Gpus, Invocation
 from builder.evidence.subjects import named_subject
-from builder.runners.docker import SHM_SIZE
 
 
 @click.command()
@@ -27,15 +22,8 @@ def command(
     It is `docker run` for images that Docker cannot name, such as a cell or an OCI layout.
     """
     subject = named_subject(optional_matrix(file), image)
-    if not shutil.which("docker"):
-        raise EnvironmentFault("This command needs the docker client, which is not on PATH.")
+    invocation = Invocation(
+        arguments, online=True, gpus=Gpus(gpus) if gpus else None, large_shared_memory=True, mounts=volumes
+    )
     with open_engine() as engine:
-        image_id = load_image(engine, subject.image)
-        docker_run = [
-            *("docker", *(["--host", engine.private_host] if engine.private_host else [])),
-            *("run", "--rm", "--interactive", f"--shm-size={SHM_SIZE}", f"--network={engine.network}"),
-            *(["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() else []),
-            *([f"--gpus={gpus}"] if gpus else []),
-            *(f"--volume={volume}" for volume in volumes),
-        ]
-        return subprocess.run([*docker_run, image_id, *arguments]).returncode
+        return engine.run_attached(subject.image, invocation)

@@ -8,7 +8,7 @@ from builder.audit.report import places_for, report_on
 from builder.cli import options
 from builder.cli.output import print_json, print_line
 from builder.cli.results import print_tested, tested_json
-from builder.engine.connect import open_engine
+from builder.engine.choice import open_engine
 from builder.evidence.subjects import Subject, subjects
 from builder.export import export_image
 from builder.jobs.images import FORMAT_OF

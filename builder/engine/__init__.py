@@ -1,1 +1,1 @@
-"""Docker, through its SDK."""
+"""What runs containers. The rest of the builder sees only the protocol, and asks `choice` for an engine."""

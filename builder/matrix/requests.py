@@ -61,11 +61,6 @@ class PackageRequest:
         return canonicalize_name(self.requirement.name)
 
     @property
-    def name_with_extras(self) -> str:
-        extras = ",".join(sorted(self.requirement.extras))
-        return f"{self.name}[{extras}]" if extras else self.name
-
-    @property
     def summary(self) -> str:
         """What a lock remembers: it changes with the meaning, and has no host or login."""
         details: list[str | None] = [*sorted(self.hashes)]

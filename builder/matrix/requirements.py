@@ -64,28 +64,29 @@ class PackageRequests:
 
 
 def requests_of(cell: Cell) -> PackageRequests:
-    """Without what a marker rules out for this cell. The files are read now, since only some steps need them."""
+    """It reads the requirement files, and leaves out what a marker rules out for this cell."""
     requests = PackageRequests()
     for key in ("packages", "source", "build_packages"):
         getattr(requests, key).extend(parse_request(text, key, cell.folder) for text in getattr(cell.image, key))
     for name in cell.image.requirements:
         _FileReader(cell.folder, requests).read(cell.folder / name, requests.listed, "requirements")
     for group in (requests.packages, requests.source, requests.build_packages, requests.listed, requests.constraints):
-        group[:] = [request for request in group if applies_to(cell, request)]
+        group[:] = [request for request in group if request_applies(request, cell.python, cell.image.arch)]
     _refuse_contradictions(requests)
     return requests
 
 
-def applies_to(cell: Cell, request: PackageRequest) -> bool:
+def request_applies(request: PackageRequest, python: str, arch: str) -> bool:
+    """uv reads markers for itself. This tells which lines a lock depends on, and which packages must be built."""
     environment = {
         "implementation_name": "cpython",
-        "implementation_version": f"{cell.python}.0",
+        "implementation_version": f"{python}.0",
         "os_name": "posix",
-        "platform_machine": "aarch64" if cell.image.arch == "arm64" else "x86_64",
+        "platform_machine": "aarch64" if arch == "arm64" else "x86_64",
         "platform_python_implementation": "CPython",
         "platform_system": "Linux",
-        "python_full_version": f"{cell.python}.0",
-        "python_version": cell.python,
+        "python_full_version": f"{python}.0",
+        "python_version": python,
         "sys_platform": "linux",
     }
     try:

@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from builder.errors import InputError
@@ -32,6 +33,11 @@ class Reference:
 
     def at(self, digest: str) -> "Reference":
         return replace(self, tag=None, digest=digest)
+
+    def anchored_at(self, folder: Path) -> "Reference":
+        """The same reference, where a relative path starts from `folder`."""
+        is_path = self.transport in ("oci", "docker-archive")
+        return replace(self, location=str(folder / self.location)) if is_path else self
 
     def tagged(self, tag: str) -> "Reference":
         return replace(self, tag=tag, digest=None)

@@ -12,6 +12,7 @@ from builder.evidence.subjects import Subject
 from builder.files import exclusive
 from builder.hashing import fingerprint
 from builder.matrix.model import Matrix
+from builder.matrix.recipe import recipe_of
 from builder.oci.image import copy_image
 from builder.oci.manifest import digest_of
 from builder.oci.reference import Reference
@@ -103,9 +104,9 @@ class Publisher:
         if name is None:
             for cell in self.matrix.all_cells:
                 if cell.name == subject.name and has_candidate(self.matrix, cell):
-                    lock = read_lock(self.matrix, cell)
+                    lock = read_lock(self.matrix.workspace, cell)
                     if lock and (
-                        lock.changed_settings(cell) or lock.hash != read_candidate(self.matrix, cell).lock_hash
+                        lock.stale_settings(recipe_of(cell)) or lock.hash != read_candidate(self.matrix, cell).lock_hash
                     ):
                         raise CheckFailed(
                             f"It was built from an older lock. Run: build-images build --only {cell.name}"

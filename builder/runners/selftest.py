@@ -5,7 +5,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from builder import progress
-from builder.engine.connect import Engine, engine_errors
+from builder.engine.protocol import Engine
 from builder.evidence.junit import junit_xml
 from builder.evidence.record import Evidence, evidence_path, user_checks_of
 from builder.evidence.result import Result, find_result
@@ -15,7 +15,7 @@ from builder.matrix.model import Matrix
 from builder.network import redact
 from builder.rules.spellings import Launcher
 from builder.rules.versions import numbers
-from builder.runners.docker import run_in_docker
+from builder.runners.local import run_locally
 from builder.runners.request import Observation, Request
 
 
@@ -29,9 +29,8 @@ class Tested:
 def run_selftest(matrix: Matrix, subject: Subject, request: Request, engine: Engine) -> Tested:
     subject = subject.with_manifest()
     progress.say(f"Testing {subject.name} on {'the CPU' if request.cpu else 'GPUs'}")
-    with engine_errors():
-        observation = run_in_docker(engine, subject.image, request)
-    return record_run(matrix, subject.name, subject.image.digest, "docker", request, observation)
+    observation = run_locally(engine, subject.image, request)
+    return record_run(matrix, subject.name, subject.image.digest, engine.launcher, request, observation)
 
 
 def record_run(

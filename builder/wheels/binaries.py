@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from builder.cache import Memo
+from builder.downloads import CachedFile
 from builder.loader.elf import ElfFacts, read_elf
 from builder.wheels.lockfile import Binaries
 from builder.wheels.zips import Member, ZipArchive
@@ -20,8 +21,7 @@ def cuda_of(wheel: Path, package: str) -> str | None:
     return f"{found[1]}.{found[2]}" if found else None
 
 
-def read_binaries(torch: Path, nccl: Path | None) -> Binaries:
-    """Both paths are in the download cache, and so name their contents."""
+def read_binaries(torch: CachedFile, nccl: CachedFile | None) -> Binaries:
     about_torch = _remembered(torch, "torch")
     about_nccl = _remembered(nccl, "nccl") if nccl else {}
     return Binaries(
@@ -31,11 +31,11 @@ def read_binaries(torch: Path, nccl: Path | None) -> Binaries:
     )
 
 
-def _remembered(wheel: Path, kind: str) -> dict[str, list[str]]:
-    memo = Memo("binaries", kind, wheel.parent.name)
+def _remembered(wheel: CachedFile, kind: str) -> dict[str, list[str]]:
+    memo = Memo("binaries", kind, wheel.sha256)
     facts: dict[str, list[str]] | None = memo.get()
     if facts is None:
-        facts = (_about_torch if kind == "torch" else _about_nccl)(ZipArchive(wheel))
+        facts = (_about_torch if kind == "torch" else _about_nccl)(ZipArchive(wheel.path))
         memo.set(facts)
     return facts
 

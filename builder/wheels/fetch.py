@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor, Future
-from pathlib import Path
 
 from builder import progress
-from builder.downloads import cached_path, drop_if_damaged
+from builder.downloads import CachedFile
 from builder.errors import EnvironmentFault
 from builder.matrix.requests import PackageRequest
 from builder.network import is_offline
@@ -15,23 +14,23 @@ from builder.wheels.lockfile import LockedWheel
 from builder.wheels.uv import NoSolution, Offer, Resolver
 
 
-def wheel_path(wheel: LockedWheel) -> Path:
-    return cached_path(wheel.sha256, wheel.file)
+def cached_wheel(wheel: LockedWheel) -> CachedFile:
+    return CachedFile(wheel.sha256, wheel.file)
 
 
 def missing_wheels(wheels: Iterable[LockedWheel]) -> list[LockedWheel]:
-    paths = ((wheel, wheel_path(wheel)) for wheel in wheels)
-    return [wheel for wheel, path in paths if not path.exists() or path.stat().st_size != wheel.size]
+    files = ((wheel, cached_wheel(wheel)) for wheel in wheels)
+    return [wheel for wheel, file in files if not file.exists() or file.size != wheel.size]
 
 
-def fetch_offer(offer: Offer, indexes: Indexes, advance: progress.Advance = lambda _: None) -> Path:
+def fetch_offer(offer: Offer, indexes: Indexes, advance: progress.Advance = lambda _: None) -> CachedFile:
     return indexes.fetch(offer.url, offer.file, offer.sha256, advance)
 
 
 def start_downloads(
     wheels: Sequence[LockedWheel], resolver: Resolver, torch_index: str, pool: Executor, advance: progress.Advance
-) -> dict[str, Future[Path]]:
-    """By package name. The largest start first, since they finish last."""
+) -> dict[str, Future[CachedFile]]:
+    """The downloads, by package name. The largest start first, since they finish last."""
     direct = {wheel.name: request for wheel in wheels if (request := _request_for(wheel, resolver))}
     indexed = [wheel for wheel in wheels if wheel.name not in direct]
     try:
@@ -47,7 +46,7 @@ def start_downloads(
     downloads = {}
     for wheel in sorted(wheels, key=lambda wheel: -wheel.size):
         # Another run may have brought it since it was missed, and be about to open it.
-        drop_if_damaged(wheel_path(wheel))
+        cached_wheel(wheel).drop_if_damaged()
         if wheel.name in direct:
             downloads[wheel.name] = pool.submit(fetch_direct, direct[wheel.name], resolver.indexes, wheel.sha256)
         else:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from builder import progress
 from builder.cache import Memo, scratch_folder
-from builder.downloads import cached_path
+from builder.downloads import CachedFile
 from builder.errors import EnvironmentFault, InputError
 from builder.files import file_sha256
 from builder.matrix.requests import PackageRequest, expand_variables, hide_variables
@@ -21,13 +21,13 @@ _ARCHIVE = "checkout.tar"
 _OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 
-def fetch_revision(request: PackageRequest, commit: str | None = None) -> tuple[str, Path]:
+def fetch_revision(request: PackageRequest, commit: str | None = None) -> tuple[str, CachedFile]:
     """The commit and its archive. Without `commit`, it is what the requested revision means today."""
     location = request.location
     assert location
     revision = commit or location.revision or "HEAD"
-    if (sha256 := Memo("git", revision).get()) and cached_path(sha256, _ARCHIVE).exists():
-        return revision, cached_path(sha256, _ARCHIVE)
+    if (sha256 := Memo("git", revision).get()) and CachedFile(sha256, _ARCHIVE).exists():
+        return revision, CachedFile(sha256, _ARCHIVE)
     if is_offline() and not location.address.startswith("file:"):
         raise EnvironmentFault(f"This run is offline, and the cache lacks {request.name} at {revision}.")
     if not shutil.which("git"):
@@ -38,11 +38,9 @@ def fetch_revision(request: PackageRequest, commit: str | None = None) -> tuple[
         packed = scratch / _ARCHIVE
         with tarfile.open(packed, "w") as archive:
             archive.add(checkout.folder, "checkout", filter=_as_committed)
-        path = cached_path(file_sha256(packed), _ARCHIVE)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        packed.replace(path)
-    Memo("git", commit).set(path.parent.name)
-    return commit, path
+        file = CachedFile(file_sha256(packed), _ARCHIVE).move_in(packed)
+    Memo("git", commit).set(file.sha256)
+    return commit, file
 
 
 @dataclass(frozen=True, repr=False)

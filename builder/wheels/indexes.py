@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from builder import toml
-from builder.downloads import fetch_file
+from builder.downloads import CachedFile, fetch_file
 from builder.errors import EnvironmentFault, InputError
 from builder.matrix.requests import expand_variables, hide_variables, refuse_broken_login
 from builder.matrix.requirements import IndexOption
@@ -42,7 +42,7 @@ class Indexes:
     def without_secrets(self, message: str) -> str:
         return redact(hide_variables(message, self._written))
 
-    def fetch(self, url: str, file: str, sha256: str | None, advance: Advance = lambda _: None) -> Path:
+    def fetch(self, url: str, file: str, sha256: str | None, advance: Advance = lambda _: None) -> CachedFile:
         """Download as uv would connect. Without a login for an index on that server, requests consults netrc."""
         try:
             return fetch_file(

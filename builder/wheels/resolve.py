@@ -6,20 +6,20 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from builder.downloads import CachedFile
 from builder.errors import EnvironmentFault, InputError
-from builder.matrix.cells import Cell
-from builder.matrix.model import Matrix
+from builder.matrix.recipe import Recipe
 from builder.matrix.requests import PackageRequest
-from builder.matrix.requirements import PackageRequests, requests_of
+from builder.matrix.requirements import PackageRequests
 from builder.network import is_offline
 from builder.rules.versions import cuda_tag, major_minor, numbers
 from builder.wheels.binaries import cuda_of, read_binaries
 from builder.wheels.direct import fetch_direct
+from builder.wheels.environments import BuildEnvironment
 from builder.wheels.fetch import fetch_offer
-from builder.wheels.indexes import find_indexes
-from builder.wheels.lockfile import NCCL_PACKAGE, Binaries, Lock, LockedBase, LockedWheel
+from builder.wheels.lockfile import NCCL_PACKAGE, Binaries, Lock, LockedSource, LockedWheel
 from builder.wheels.sources import Metadata
-from builder.wheels.uv import NoSolution, Offer, PythonTarget, Resolved, Resolver
+from builder.wheels.uv import NoSolution, Offer, Resolved, Resolver
 
 # pip makes the image a normal environment. torch.compile imports setuptools, which older torch releases do not
 # require. The self-test reads GPUs through nvidia-ml-py.
@@ -38,6 +38,8 @@ class Keep:
 
     lock: Lock | None = None
     upgrade: Collection[str] = ()
+    # Where the tools of this source package are resolved, the pins that stay are its tools' and torch's.
+    tools_of: LockedSource | None = None
 
     @property
     def versions(self) -> dict[str, str]:
@@ -51,33 +53,29 @@ class Keep:
 
     @property
     def _wheels(self) -> list[LockedWheel]:
-        return [wheel for wheel in self.lock.wheels if wheel.name not in self.upgrade] if self.lock else []
-
-
-def torch_index_of(cell: Cell) -> str:
-    return f"{cell.image.torch_index.rstrip('/')}/{cuda_tag(cell.cuda)}"
-
-
-def resolver_for(matrix: Matrix, cell: Cell, base: LockedBase) -> Resolver:
-    platform = PythonTarget(cell.python, cell.image.arch, base.glibc)
-    requests = requests_of(cell)
-    indexes = find_indexes(matrix.workspace.folder, cell.image.torch_index, options=requests.index_options)
-    return Resolver(platform, indexes, requests.direct_wheels)
+        if self.lock is None:
+            return []
+        pinned = BuildEnvironment.of(self.lock, self.tools_of).installed if self.tools_of else self.lock
+        return [wheel for wheel in pinned.wheels if wheel.name not in self.upgrade]
 
 
 def resolve_cell(
-    cell: Cell, resolver: Resolver, requests: PackageRequests, keep: Keep, sources: Mapping[str, Metadata] | None = None
+    recipe: Recipe,
+    resolver: Resolver,
+    requests: PackageRequests,
+    keep: Keep,
+    sources: Mapping[str, Metadata] | None = None,
 ) -> tuple[list[LockedWheel], Binaries]:
     """The wheels to install. `sources` are built later, so only their dependencies are among them."""
     sources = sources or {}
-    resolution = _Resolution(cell, resolver, requests, keep.versions)
+    resolution = _Resolution(recipe, resolver, requests, keep.versions)
     core = resolution.torch_alone()
-    _refuse_replacing(core, cell, requests)
+    _refuse_replacing(core, recipe, requests)
     with tempfile.TemporaryDirectory() as folder:
         files = {name: metadata.write_stand_in(Path(folder)) for name, metadata in sources.items()}
         for request in requests.wanted:
             if request.location and request.location.is_wheel:
-                files[request.name] = fetch_direct(request, resolver.indexes, keep.sha256_for(request))
+                files[request.name] = fetch_direct(request, resolver.indexes, keep.sha256_for(request)).path
         solution = resolution.everything(core, files)
     packages = {name: resolution.within_hashes(package) for name, package in solution.items() if name not in sources}
     nccl = next((package for name, package in packages.items() if name in core and NCCL_PACKAGE.fullmatch(name)), None)
@@ -89,29 +87,29 @@ def resolve_cell(
     return [resolution.pin(package, name in core) for name, package in sorted(packages.items())], binaries
 
 
-def _refuse_replacing(core: Collection[str], cell: Cell, requests: PackageRequests) -> None:
+def _refuse_replacing(core: Collection[str], recipe: Recipe, requests: PackageRequests) -> None:
     for request in requests.wanted:
         is_replaced = request.location or request in requests.source
         if is_replaced and request.name in core and _THE_CELL_ITSELF.fullmatch(request.name):
             raise InputError(
-                f"{request.origin} asks for another {request.name}, but that is part of torch {cell.torch} "
-                f"for CUDA {cell.cuda}. Set torch, cuda or nccl in the matrix instead."
+                f"{request.origin} asks for another {request.name}, but that is part of torch {recipe.torch} "
+                f"for CUDA {recipe.cuda}. Set torch, cuda or nccl in the matrix instead."
             )
 
 
 @dataclass
 class _Resolution:
-    cell: Cell
+    recipe: Recipe
     resolver: Resolver
     requests: PackageRequests
     prefer: Mapping[str, str]
     from_index: dict[str, str] = field(default_factory=dict)
 
     def torch_alone(self) -> dict[str, Resolved]:
-        cell = self.cell
-        variant = f"torch=={cell.torch}+{cuda_tag(cell.cuda)}"
+        recipe = self.recipe
+        variant = f"torch=={recipe.torch}+{cuda_tag(recipe.cuda)}"
         # With ===, a +cpu build on some index cannot stand in for the default one.
-        attempts = [(f"torch==={cell.torch}", {}), (variant, {}), (variant, {"torch": torch_index_of(cell)})]
+        attempts = [(f"torch==={recipe.torch}", {}), (variant, {}), (variant, {"torch": recipe.variant_index})]
         causes = []
         for requirement, self.from_index in attempts:
             try:
@@ -123,18 +121,18 @@ class _Resolution:
                 if not self.from_index or is_offline():
                     raise
                 raise EnvironmentFault(f"{causes[0]}\nSo it must come from torch_index. {error}") from None
-            if (found := self._cuda_of_torch(core)) == cell.cuda:
+            if (found := self._cuda_of_torch(core)) == recipe.cuda:
                 return core
             build = f"the build for CUDA {found}" if found else "a CPU build"
-            causes.append(f"{core['torch'].offers[0].file} is {build}, not for {cell.cuda}.")
+            causes.append(f"{core['torch'].offers[0].file} is {build}, not for {recipe.cuda}.")
         raise InputError(
-            f"There is no torch {cell.torch} for CUDA {cell.cuda} and Python {cell.python} on {cell.image.arch}.\n"
+            f"There is no torch {recipe.torch} for CUDA {recipe.cuda} and Python {recipe.python} on {recipe.arch}.\n"
             f"In your indexes: {causes[0]}\nIn torch_index: {causes[-1]}"
         )
 
     def everything(self, core: dict[str, Resolved], files: Mapping[str, Path]) -> dict[str, Resolved]:
         """`files` are the wheels that these packages must come from."""
-        if needed := sorted(core.keys() & set(self.cell.image.exclude)):
+        if needed := sorted(core.keys() & set(self.recipe.exclude)):
             raise InputError(f"exclude lists {needed[0]}, which torch needs.")
         requirements = [f"torch==={core['torch'].version}", *_ALWAYS, *_as_lines(self.requests.wanted)]
         requirements += [f"{name} @ {path.as_uri()}" for name, path in files.items()]
@@ -147,7 +145,7 @@ class _Resolution:
                     requirements,
                     constraints=constraints + [f"{name}!={version}" for name in rejected for version in rejected[name]],
                     overrides=overrides,
-                    excludes=self.cell.image.exclude,
+                    excludes=self.recipe.exclude,
                     prefer=self.prefer,
                     from_index=self.from_index,
                 )
@@ -170,7 +168,7 @@ class _Resolution:
                     raise InputError(self._no_companion(name))
                 # uv ties only direct requirements to an index.
                 requirements.append(name)
-                self.from_index[name], rejected[name] = torch_index_of(self.cell), []
+                self.from_index[name], rejected[name] = self.recipe.variant_index, []
 
     def within_hashes(self, package: Resolved) -> Resolved:
         """The package with only the files that its requirements allow."""
@@ -186,17 +184,17 @@ class _Resolution:
         offer = package.offers[0]
         size, sha256 = offer.size, offer.sha256
         if size is None or sha256 is None:
-            path = self.fetch(package)
-            size, sha256 = path.stat().st_size, path.parent.name
+            file = self.fetch(package)
+            size, sha256 = file.size, file.sha256
         return LockedWheel(
             name=package.name, version=package.version, file=offer.file, size=size, sha256=sha256, for_torch=for_torch
         )
 
-    def fetch(self, package: Resolved) -> Path:
+    def fetch(self, package: Resolved) -> CachedFile:
         return fetch_offer(package.offers[0], self.resolver.indexes)
 
     def _hash_of(self, offer: Offer) -> str:
-        return fetch_offer(offer, self.resolver.indexes).parent.name
+        return fetch_offer(offer, self.resolver.indexes).sha256
 
     def _advice(self, conflict: str) -> Iterator[str]:
         """uv says "you require" of torch and of the user's lines alike, so this says where each came from."""
@@ -204,10 +202,10 @@ class _Resolution:
         for request in [*self.requests.wanted, *self.requests.constraints]:
             if request.name in named:
                 yield f"{request.origin} asks for {request.requirement}."
-        if self.cell.nccl in named:
-            yield f"The matrix sets nccl = {self.cell.nccl}."
+        if self.recipe.nccl in named:
+            yield f"The matrix sets nccl = {self.recipe.nccl}."
         elif "torch" in named:
-            yield f"The matrix sets torch = {self.cell.torch}."
+            yield f"The matrix sets torch = {self.recipe.torch}."
         for name in _ONLY_SOURCE.findall(conflict):
             needed = re.search(rf"depends? on ({re.escape(name)}[=<>~!][^\s']*[\w*])", conflict)
             yield (
@@ -218,29 +216,29 @@ class _Resolution:
     def _cuda_of_torch(self, core: dict[str, Resolved]) -> str | None:
         # The runtime's version rules out a wrong variant without downloading torch.
         runtimes = (package for name, package in core.items() if name.startswith("nvidia-cuda-runtime"))
-        if (runtime := next(runtimes, None)) and major_minor(runtime.version) != self.cell.cuda:
+        if (runtime := next(runtimes, None)) and major_minor(runtime.version) != self.recipe.cuda:
             return major_minor(runtime.version)
-        return cuda_of(self.fetch(core["torch"]), "torch")
+        return cuda_of(self.fetch(core["torch"]).path, "torch")
 
     def _no_companion(self, name: str) -> str:
-        return f"No {name} is built for both torch {self.cell.torch} and CUDA {self.cell.cuda}."
+        return f"No {name} is built for both torch {self.recipe.torch} and CUDA {self.recipe.cuda}."
 
     def _fits(self, companion: Resolved) -> bool:
-        return cuda_of(self.fetch(companion), companion.name) == self.cell.cuda
+        return cuda_of(self.fetch(companion).path, companion.name) == self.recipe.cuda
 
     def _nccl_override(self, core: dict[str, Resolved]) -> list[str]:
-        if self.cell.nccl is None:
+        if self.recipe.nccl is None:
             return []
         name = next(filter(NCCL_PACKAGE.fullmatch, core), None)
         if name is None:
-            raise InputError(f"torch {self.cell.torch} has NCCL built in, so nccl cannot replace it.")
+            raise InputError(f"torch {self.recipe.torch} has NCCL built in, so nccl cannot replace it.")
         for request in [*self.requests.wanted, *self.requests.constraints]:
-            if request.name == name and self.cell.nccl not in request.requirement.specifier:
+            if request.name == name and self.recipe.nccl not in request.requirement.specifier:
                 raise InputError(
-                    f"{request.origin} asks for {request.requirement}, but this cell sets nccl = {self.cell.nccl}."
+                    f"{request.origin} asks for {request.requirement}, but this cell sets nccl = {self.recipe.nccl}."
                 )
-        return [f"{name}=={self.cell.nccl}"]
+        return [f"{name}=={self.recipe.nccl}"]
 
 
 def _as_lines(requests: Sequence[PackageRequest]) -> Iterator[str]:
-    return (f"{request.name_with_extras}{request.requirement.specifier}" for request in requests)
+    return (str(request.requirement) for request in requests)

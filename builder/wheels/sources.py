@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from builder import toml
 from builder.documents import Record
-from builder.downloads import cached_path
+from builder.downloads import CachedFile
 from builder.errors import EnvironmentFault, InputError
 from builder.matrix.requests import PackageRequest
 from builder.wheels.direct import fetch_direct
@@ -48,14 +48,14 @@ class Metadata(Record):
 
 @dataclass(frozen=True)
 class Source:
-    archive: Path
-    # None unless it came from git.
+    archive: CachedFile
+    # This is None unless the package came from git.
     commit: str | None
-    # The package's folder in the archive.
+    # This is the package's folder in the archive.
     root: str
     build_requires: tuple[str, ...]
     has_cuda: bool
-    # None where only running the package's build can tell.
+    # This is None where only running the package's build can tell.
     metadata: Metadata | None
 
 
@@ -79,14 +79,14 @@ def fetch_source(
             raise InputError(f"{request.origin}: no source package of {request.name} fits. uv says: {error}") from None
         archive = fetch_offer(offer, resolver.indexes)
     for other in requests:
-        other.refuse_unless_allowed(archive.name, archive.parent.name)
+        other.refuse_unless_allowed(archive.name, archive.sha256)
     return _read(archive, commit, request)
 
 
-def _pinned_sdist(pinned: LockedSource, resolver: Resolver) -> Path:
+def _pinned_sdist(pinned: LockedSource, resolver: Resolver) -> CachedFile:
     assert pinned.file and pinned.sha256
-    if (path := cached_path(pinned.sha256, pinned.file)).exists():
-        return path
+    if (file := CachedFile(pinned.sha256, pinned.file)).exists():
+        return file
     try:
         offer = resolver.find_sdist([f"{pinned.name}=={Version(pinned.version).public}"], pinned.name)
     except NoSolution as error:
@@ -94,10 +94,10 @@ def _pinned_sdist(pinned: LockedSource, resolver: Resolver) -> Path:
     return fetch_offer(offer.pinned_to(pinned.sha256), resolver.indexes)
 
 
-def _read(archive: Path, commit: str | None, request: PackageRequest) -> Source:
+def _read(archive: CachedFile, commit: str | None, request: PackageRequest) -> Source:
     label = f"{request.origin}: {request.location or archive.name}"
     try:
-        files = {posixpath.normpath(name): text for name, text in _files_in(archive)}
+        files = {posixpath.normpath(name): text for name, text in _files_in(archive.path)}
     except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
         raise InputError(f"{label} is not a valid archive: {error}") from None
     tops = {name.partition("/")[0] if "/" in name else "" for name in files}

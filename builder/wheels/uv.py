@@ -5,25 +5,26 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 import tomli_w
 from packaging import tags
+from packaging.pylock import PackageWheel
 from packaging.utils import parse_wheel_filename
 from uv import find_uv_bin
 
 from builder import toml
 from builder.errors import EnvironmentFault, InputError
+from builder.matrix.recipe import Recipe
 from builder.matrix.requests import PackageRequest
 from builder.network import is_offline
 from builder.rules.versions import numbers
-from builder.wheels.indexes import Indexes
+from builder.wheels.indexes import Indexes, find_indexes
 
 # The glibc 2.x releases that uv has a platform name for.
 _UV_GLIBCS = (17, 28, *range(31, 41))
@@ -47,8 +48,8 @@ class PythonTarget:
         return f"{self._machine}-manylinux_2_{glibc}"
 
     @cached_property
-    def tag_ranks(self) -> dict[tags.Tag, int]:
-        """The tags that install here, with the best at 0."""
+    def best_first(self) -> Callable[[Iterable[tuple["Offer", Set[tags.Tag]]]], Iterator["Offer"]]:
+        """Of some files with their tags, it gives those that install here, by the rule that pylock files follow."""
         names = (
             name
             for minor in range(numbers(self.glibc)[1], 4, -1)
@@ -60,7 +61,7 @@ class PythonTarget:
             *tags.cpython_tags(version, [interpreter], platforms),
             *tags.compatible_tags(version, interpreter, platforms),
         ]
-        return {tag: rank for rank, tag in enumerate(ordered)}
+        return tags.create_compatible_tags_selector(ordered)
 
     @property
     def _machine(self) -> str:
@@ -84,7 +85,7 @@ class Offer:
 class Resolved:
     name: str
     version: str
-    # Best for the platform first.
+    # The best for the platform comes first.
     offers: tuple[Offer, ...]
 
 
@@ -158,23 +159,25 @@ class Resolver:
 
     def _resolved(self, package: dict[str, Any], folder: Path) -> Resolved:
         entries = package.get("wheels") or [entry for entry in [package.get("archive")] if entry]
-        ranked = []
-        for offer in (_offer(entry, folder) for entry in entries):
-            wheel_tags = parse_wheel_filename(offer.file)[3] if offer.file.endswith(".whl") else frozenset()
-            if ranks := [rank for tag in wheel_tags if (rank := self.platform.tag_ranks.get(tag)) is not None]:
-                ranked.append((min(ranks), offer))
-        if not ranked:
+        wheels = (offer for entry in entries if (offer := _offer(entry, folder)).file.endswith(".whl"))
+        offers = tuple(self.platform.best_first((offer, parse_wheel_filename(offer.file)[3]) for offer in wheels))
+        if not offers:
             raise NoSolution(
                 f"{package['name']} has no wheel for Python {self.platform.python} on {self.platform.uv_name}."
             )
-        offers = tuple(offer for _, offer in sorted(ranked, key=lambda pair: pair[0]))
         return Resolved(package["name"], str(parse_wheel_filename(offers[0].file)[1]), offers)
 
 
+def resolver_for(recipe: Recipe, glibc: str) -> Resolver:
+    indexes = find_indexes(recipe.folder, recipe.torch_index, options=recipe.requests.index_options)
+    return Resolver(PythonTarget(recipe.python, recipe.arch, glibc), indexes, recipe.requests.direct_wheels)
+
+
 def _offer(entry: dict[str, Any], folder: Path) -> Offer:
-    url = entry.get("url") or (folder / entry["path"]).resolve().as_uri()
-    file = entry.get("name") or unquote(urlsplit(url).path.rpartition("/")[2])
-    return Offer(file, url, entry.get("size"), entry.get("hashes", {}).get("sha256"))
+    # `Pylock.from_dict` would refuse an entry with no hash, which uv writes for a folder and for some indexes.
+    file = PackageWheel(name=entry.get("name"), url=entry.get("url"), path=entry.get("path"), hashes={})
+    url = file.url or (folder / str(file.path)).resolve().as_uri()
+    return Offer(file.filename, url, entry.get("size"), entry.get("hashes", {}).get("sha256"))
 
 
 def _project(requirements: Sequence[str], from_index: Mapping[str, str]) -> str:

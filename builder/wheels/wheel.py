@@ -17,6 +17,7 @@ from installer.utils import parse_entrypoints
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from builder.wheels.repin import repinned
 from builder.wheels.splice import LayerFile
 from builder.wheels.venv import INTERPRETER, VENV, Venv
 from builder.wheels.zips import Member, ZipArchive
@@ -52,10 +53,8 @@ class Wheel:
 
     def files_requiring(self, package: str, version: str) -> list[LayerFile]:
         """METADATA and RECORD as they would be had the wheel pinned `package` at `version`."""
-        name = re.sub("-", "[-_.]", package).encode()
-        pin = re.compile(rb"^(Requires-Dist: *" + name + rb") *\(?[=<>~!][^;\r\n]*", re.IGNORECASE | re.MULTILINE)
         original = self.archive.members[f"{self._dist_info}/METADATA"].read()
-        metadata = LayerFile(self._in_dist_info("METADATA"), pin.sub(rb"\1==" + version.encode(), original))
+        metadata = LayerFile(self._in_dist_info("METADATA"), repinned(original, package, version))
         files = [metadata if file.path == metadata.path else file for file in self._files_without_record]
         return [metadata, self._record(files)]
 

@@ -1,6 +1,7 @@
 import pytest
 
 from builder.assemble import base
+from builder.matrix.recipe import recipe_of
 from builder.wheels.lockfile import LockedBase
 from tests.support.small_images import small_image
 
@@ -18,7 +19,6 @@ def test_where_the_bootstrap_cannot_run_it_says_so_and_takes_debians_image(
     monkeypatch.setenv("PATH", str(tmp_path))
     images = {"docker.io/library/debian:bookworm-slim": small_image({"/etc/debian_version": "12"})}
     monkeypatch.setattr(base, "open_image", lambda reference, arch: images[str(reference)])
-    matrix = project.matrix
-    image = base.base_image(matrix, matrix.cells[0], LockedBase(glibc="2.36"))
+    image = base.base_image(recipe_of(project.matrix.cells[0]), LockedBase(glibc="2.36"))
     assert [image.digest] == [expected.digest for expected in images.values()]
     assert "using debian:bookworm-slim" in (warning := capsys.readouterr().err) and cause in warning

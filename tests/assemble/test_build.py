@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from builder.assemble.base import stored_image
-from builder.engine.containers import container
-from builder.engine.images import load_image
+from builder.engine.docker.containers import container
+from builder.engine.docker.images import load_image
 from builder.oci.layer import tar_members
 from builder.oci.layout import LocalStore
 from tests.support.docker_client import buildkit_client

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from builder.engine.images import load_image
+from builder.engine.docker.images import load_image
 from builder.oci.layout import Layout, LocalStore
 from tests.support.small_images import small_image
 
@@ -85,8 +85,7 @@ def test_a_half_written_index_of_the_store_goes(cli, cache, blobs):
 
 @pytest.mark.engine
 def test_docker_loses_our_names_and_keeps_the_users(cli, engine, monkeypatch):
-    monkeypatch.setattr("builder.engine.images.REPOSITORY", "build-images-test-clean")
-    monkeypatch.setattr("builder.clean.REPOSITORY", "build-images-test-clean")
+    monkeypatch.setattr("builder.engine.docker.images.REPOSITORY", "build-images-test-clean")
     load_image(engine, small_image({"/ours": b""}))
     kept = load_image(engine, small_image({"/theirs": b""}), "build-images-test-theirs:1")
     assert cli("clean", "--docker", "--json").json["docker_images"] == 2

@@ -14,9 +14,9 @@ import pytest
 
 from builder import network
 from builder.cache import cache_dir
-from builder.engine.connect import _users_host
-from builder.engine.containers import LABEL
-from builder.wheels.fetch import wheel_path
+from builder.engine.docker.containers import LABEL
+from builder.engine.docker.sdk import users_host
+from builder.wheels.fetch import cached_wheel
 from tests.support.proxy import drop, proxy_for
 from tests.support.wheels import make_wheel
 
@@ -79,7 +79,7 @@ def test_two_runs_share_one_cache(buildable, expected):
 
 def test_a_wheel_that_another_run_brought_meanwhile_is_left_in_place(cli, buildable, expected, monkeypatch):
     cli("build")
-    files = {wheel_path(wheel): wheel_path(wheel).open("rb") for wheel in buildable.lock().wheels}
+    files = {cached_wheel(wheel).path: cached_wheel(wheel).path.open("rb") for wheel in buildable.lock().wheels}
     monkeypatch.setattr("builder.assemble.wheel_layers.missing_wheels", list)
     shutil.rmtree(cache_dir() / "memos" / "layers")
     cli("build")
@@ -150,7 +150,7 @@ def engine_that_dies(path, when):
                 for pair in ((client, engine), (engine, client)):
                     threading.Thread(target=pump, args=pair, daemon=True).start()
 
-    host = _users_host()
+    host = users_host()
     threading.Thread(target=accept, daemon=True).start()
     with listener:
         yield f"unix://{path}"

@@ -7,8 +7,8 @@ import json
 import pytest
 
 from builder.assemble import efa
-from builder.engine.containers import container
-from builder.engine.images import load_image
+from builder.engine.docker.containers import container
+from builder.engine.docker.images import load_image
 from builder.oci.image import make_image
 from tests.support.docker_client import buildkit_client
 from tests.support.layers import Folder, Symlink, store_layer, tar_of

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from builder.engine.containers import container
-from builder.engine.images import load_image
+from builder.engine.docker.containers import container
+from builder.engine.docker.images import load_image
 from builder.loader.abi import abi_of
 from builder.loader.contents import read_contents
 from builder.loader.ldconfig import ldconfig

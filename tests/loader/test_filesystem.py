@@ -5,8 +5,8 @@ import tarfile
 
 import pytest
 
-from builder.engine.containers import container
-from builder.engine.images import load_image
+from builder.engine.docker.containers import container
+from builder.engine.docker.images import load_image
 from builder.errors import InputError
 from builder.loader import contents
 from builder.loader.contents import read_contents, text_of

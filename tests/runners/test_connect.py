@@ -5,13 +5,13 @@ import socket
 
 import pytest
 
-from builder.engine import connect
-from builder.engine.connect import open_engine
+from builder.engine.choice import open_docker
+from builder.engine.docker import connection, sdk
 from builder.errors import EnvironmentFault
 
 
 def ping():
-    with open_engine() as engine:
+    with open_docker() as engine:
         engine.api.ping()
         return engine
 
@@ -21,7 +21,7 @@ def test_the_current_context_is_used(engine, tmp_path, monkeypatch):
     meta = tmp_path / "contexts/meta" / hashlib.sha256(b"mine").hexdigest()
     meta.mkdir(parents=True)
     (meta / "meta.json").write_text(
-        json.dumps({"Name": "mine", "Metadata": {}, "Endpoints": {"docker": {"Host": connect._users_host()}}})
+        json.dumps({"Name": "mine", "Metadata": {}, "Endpoints": {"docker": {"Host": sdk.users_host()}}})
     )
     (tmp_path / "config.json").write_text('{"currentContext": "mine"}')
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
@@ -37,11 +37,11 @@ def test_an_engine_that_the_user_named_is_never_replaced_by_a_private_one(tmp_pa
 
 @pytest.mark.parametrize(("socket_exists", "fix"), [(True, "usermod -aG docker"), (False, "systemctl start docker")])
 def test_a_user_who_is_not_root_gets_the_exact_fix(tmp_path, monkeypatch, socket_exists, fix):
-    monkeypatch.setattr(connect, "_DEFAULT_HOST", f"unix://{tmp_path}/sock")
+    monkeypatch.setattr(sdk, "DEFAULT_HOST", f"unix://{tmp_path}/sock")
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/sock")
     monkeypatch.setattr(os, "geteuid", lambda: 1000)
     monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)
-    monkeypatch.setattr(connect.shutil, "which", lambda *_, **__: "/usr/sbin/dockerd")
+    monkeypatch.setattr(connection.shutil, "which", lambda *_, **__: "/usr/sbin/dockerd")
     if socket_exists:
         (tmp_path / "sock").touch()
     with pytest.raises(EnvironmentFault, match=fix):
@@ -49,8 +49,8 @@ def test_a_user_who_is_not_root_gets_the_exact_fix(tmp_path, monkeypatch, socket
 
 
 def test_a_slow_engine_is_not_replaced_by_a_private_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(connect, "_DEFAULT_HOST", f"unix://{tmp_path}/s")
-    monkeypatch.setattr(connect, "_PING_SECONDS", 0.1)
+    monkeypatch.setattr(sdk, "DEFAULT_HOST", f"unix://{tmp_path}/s")
+    monkeypatch.setattr(sdk, "_PING_SECONDS", 0.1)
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/s")
     silent = socket.create_server(str(tmp_path / "s"), family=socket.AF_UNIX)
     with silent, pytest.raises(EnvironmentFault, match="does not answer"):

@@ -8,8 +8,9 @@ from xml.etree import ElementTree
 import pytest
 from docker.errors import APIError
 
-from builder.engine.containers import LABEL
-from builder.runners import docker
+from builder.engine.docker import engine as docker
+from builder.engine.docker.containers import LABEL
+from builder.runners import local
 from tests.support.projects import CELL
 
 pytestmark = pytest.mark.engine
@@ -57,7 +58,7 @@ def test_a_crash_without_a_result_fails_and_is_explained_from_its_log(cli, built
 
 
 def test_a_hang_ends_at_the_deadline_and_leaves_no_container(cli, built, engine, monkeypatch):
-    monkeypatch.setattr(docker, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(local, "GRACE_SECONDS", 0)
     image = built("hang", selftest={"deadline": 1})
     assert "stopped at the deadline" in cli("test", "--cpu", expect=1).out
     assert not containers_of(engine, image)

@@ -7,8 +7,8 @@ import subprocess
 import tarfile
 from contextlib import contextmanager
 
-from builder.engine.containers import container
-from builder.engine.images import load_image
+from builder.engine.docker.containers import container
+from builder.engine.docker.images import load_image
 from tests.support import servers
 from tests.support.proxy import Proxy
 from tests.support.wheels import repack_installed

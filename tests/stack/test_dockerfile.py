@@ -1,7 +1,7 @@
 import pytest
 
-from builder.engine.containers import container
-from builder.engine.images import load_image
+from builder.engine.docker.containers import container
+from builder.engine.docker.images import load_image
 from tests.stack.helpers import add_real_pip, make_sdist, write_files
 from tests.support.docker_client import buildkit_client
 from tests.support.projects import CELL

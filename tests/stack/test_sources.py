@@ -5,9 +5,10 @@ import tarfile
 
 import pytest
 
-from builder.assemble.toolchain import build_env
 from builder.files import file_sha256
+from builder.matrix.recipe import recipe_of
 from builder.wheels.lockfile import Binaries
+from builder.wheels.toolchain import build_env
 from tests.stack.helpers import (
     SITE,
     add_real_pip,
@@ -138,7 +139,7 @@ def test_the_architectures_are_those_of_the_pools_that_torch_runs_on(project, gp
     other_cpu = {"grace": {"gpu": "sm_80", "arch": "arm64", "driver": "580"}}
     project.write(matrix=[{"torch": "2.14.1", "cuda": cuda}], pools=pools(*gpus) | other_cpu)
     binaries = Binaries(kernels=(*KERNELS.split(), "sm_100", "compute_100"), nccl=None, missing_nccl_symbols=())
-    assert build_env(project.matrix.cells[0], binaries)["TORCH_CUDA_ARCH_LIST"] == expected
+    assert build_env(recipe_of(project.matrix.cells[0]), binaries)["TORCH_CUDA_ARCH_LIST"] == expected
 
 
 @pytest.mark.engine

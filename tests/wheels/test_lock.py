@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from builder.matrix.model import load_matrix
+from builder.matrix.recipe import recipe_of
 from builder.wheels.lockfile import current_lock
 from tests.support.projects import CELL
 from tests.support.servers import package_index
@@ -189,7 +190,11 @@ def test_a_folder_of_wheels_needs_no_index(cli, project, monkeypatch):
 
 def test_the_shipped_locks_are_current():
     matrix = load_matrix(CHECKOUT / "matrix.toml")
-    assert {current_lock(matrix, cell).inputs.cuda for cell in matrix.cells} == {"12.8", "13.0", "13.2"}
+    assert {current_lock(matrix.workspace, recipe_of(cell)).inputs.cuda for cell in matrix.cells} == {
+        "12.8",
+        "13.0",
+        "13.2",
+    }
 
 
 def test_a_merge_conflict_in_a_lock_says_how_to_end_it(cli, project):

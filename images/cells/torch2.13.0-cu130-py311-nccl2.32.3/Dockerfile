@@ -31,10 +31,8 @@ RUN --mount=from=uv,source=/uv/bin/uv,target=/usr/local/bin/uv \
     --mount=source=images/cells/torch2.13.0-cu130-py311-nccl2.32.3/requirements.txt,target=/tmp/requirements.txt \
     uv pip install --python /opt/venv/bin/python --no-cache --no-deps --require-hashes --compile-bytecode \
     -r /tmp/requirements.txt
-# Make torch require this NCCL, or the next `pip install` would undo the override.
-RUN cd /opt/venv/lib/python3.11/site-packages/torch-*.dist-info \
-    && sed -i -E 's/^(Requires-Dist: nvidia-nccl-cu13) *[=<>~!(][^;]*/\1==2.32.3/' METADATA \
-    && sed -i -E 's|^(torch-[^/]*/METADATA),.*|\1,,|' RECORD
+RUN --mount=source=images/cells/torch2.13.0-cu130-py311-nccl2.32.3/repin.py,target=/tmp/repin.py \
+    /opt/venv/bin/python /tmp/repin.py /opt/venv/lib/python3.11/site-packages/torch-*.dist-info nvidia-nccl-cu13 2.32.3
 ENV PATH="/opt/venv/bin:/usr/local/nvidia/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin" \
     LD_LIBRARY_PATH="/usr/local/nvidia/lib:/usr/local/nvidia/lib64" \
     VIRTUAL_ENV="/opt/venv" \

@@ -12,11 +12,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import docker
-from docker.errors import DockerException
-
 from builder import progress
 from builder.cache import cache_dir
+from builder.engine.docker.sdk import CONNECTION_ERRORS, APIClient
 from builder.errors import EnvironmentFault
 from builder.files import exclusive
 from builder.hashing import fingerprint
@@ -77,8 +75,8 @@ class _Daemon:
 
     def answers(self) -> bool:
         try:
-            docker.APIClient(self.host, version="auto", timeout=5).close()
-        except DockerException:
+            APIClient(self.host, version="auto", timeout=5).close()
+        except CONNECTION_ERRORS:
             return False
         return True
 

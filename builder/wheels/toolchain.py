@@ -1,17 +1,14 @@
 """What a source package is built with: its tools, its variables and its commands."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from builder.assemble.base import base_image
-from builder.loader.contents import read_contents
-from builder.matrix.cells import Cell
-from builder.matrix.model import Matrix
+from builder.matrix.recipe import Recipe
 from builder.matrix.requests import PackageRequest, parse_request
-from builder.matrix.requirements import applies_to
+from builder.matrix.requirements import request_applies
 from builder.oci.layer import FILE_TIME
 from builder.rules.kernels import has_cubin_for
 from builder.rules.versions import major, numbers
-from builder.wheels.lockfile import Binaries, LockedBase
+from builder.wheels.lockfile import Binaries
 from builder.wheels.sources import Source
 
 PIP_OPTIONS = "--no-deps --no-build-isolation --no-cache-dir --disable-pip-version-check"
@@ -24,35 +21,31 @@ _EXTENSION_TOOLS = ("ninja", "packaging", "psutil")
 _NEWER_THAN_THEIR_FAMILY = {"10.3": "12.9", "12.1": "12.9"}
 
 
-def tools_for(source: Source, name: str, matrix: Matrix, cell: Cell, base: LockedBase) -> list[PackageRequest]:
+def tools_for(source: Source, name: str, recipe: Recipe, base_has_nvcc: Callable[[], bool]) -> list[PackageRequest]:
     lines = [*source.build_requires, *(_EXTENSION_TOOLS if source.has_cuda else ())]
-    if source.has_cuda and major(cell.cuda) >= FIRST_CUDA_WITH_NVCC_WHEEL and not _has_nvcc(matrix, cell, base):
-        lines += [f"{wheel}=={cell.cuda}.*" for wheel in _NVCC_WHEELS]
-    requests = (parse_request(line, f"the build requirements of {name}", cell.folder) for line in lines)
-    return [request for request in requests if applies_to(cell, request)]
+    if source.has_cuda and major(recipe.cuda) >= FIRST_CUDA_WITH_NVCC_WHEEL and not base_has_nvcc():
+        lines += [f"{wheel}=={recipe.cuda}.*" for wheel in _NVCC_WHEELS]
+    requests = (parse_request(line, f"the build requirements of {name}", recipe.folder) for line in lines)
+    return [request for request in requests if request_applies(request, recipe.python, recipe.arch)]
 
 
-def build_env(cell: Cell, binaries: Binaries) -> dict[str, str]:
+def build_env(recipe: Recipe, binaries: Binaries) -> dict[str, str]:
     ours = {
-        "TORCH_CUDA_ARCH_LIST": _arch_list(cell, binaries.kernels or ()),
+        "TORCH_CUDA_ARCH_LIST": _arch_list(recipe, binaries.kernels or ()),
         # Without a GPU in sight, many packages would quietly build for the CPU alone.
         "FORCE_CUDA": "1",
         "SOURCE_DATE_EPOCH": str(FILE_TIME),
     }
-    return ours | cell.image.build_env
+    return {**ours, **recipe.build_env}
 
 
-def _has_nvcc(matrix: Matrix, cell: Cell, base: LockedBase) -> bool:
-    return bool(base.digest and read_contents(base_image(matrix, cell, base)).files.find("/usr/local/cuda/bin/nvcc"))
-
-
-def _arch_list(cell: Cell, kernels: Sequence[str]) -> str:
+def _arch_list(recipe: Recipe, kernels: Sequence[str]) -> str:
     """The pools' GPUs that this torch runs on; without any, all that torch itself is built for."""
     capabilities = {
         capability
-        if numbers(cell.cuda) >= numbers(_NEWER_THAN_THEIR_FAMILY.get(capability, "0"))
+        if numbers(recipe.cuda) >= numbers(_NEWER_THAN_THEIR_FAMILY.get(capability, "0"))
         else f"{major(capability)}.0"
-        for capability in cell.capabilities
+        for capability in recipe.capabilities
         if not kernels or has_cubin_for(capability, kernels)
     }
     torchs = {f"{code[3:-1]}.{code[-1]}" for code in kernels if code.startswith("sm_") and code[-1].isdigit()}

@@ -1,34 +1,40 @@
 """Containers that are gone when their block ends."""
 
+import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from docker.errors import APIError
-
-from builder.engine.connect import Engine
+from builder.engine.docker.connection import Connection
+from builder.engine.docker.sdk import APIError, engine_errors
+from builder.engine.protocol import Ending, GivenFiles
 from builder.errors import EnvironmentFault
+from builder.files import read_chunks
+from builder.oci.layer import END_OF_ARCHIVE, tar_file, tar_header, tar_members, tar_padding
 
 LABEL = "io.build-images.container"
 
 
 @dataclass(frozen=True)
-class Ending:
-    exit_code: int
-    stdout: str
-    stderr: str
-    timed_out: bool = False
-
-
-@dataclass(frozen=True)
 class Container:
-    engine: Engine
+    engine: Connection
     id: str
 
     def upload(self, tar: bytes | Iterable[bytes]) -> None:
         self.engine.api.put_archive(self.id, "/", tar)
+
+    def put(self, files: GivenFiles) -> None:
+        if files:
+            self.upload(as_tar(files))
+
+    def copy_out(self, path: str, folder: Path) -> None:
+        for member, content in tar_members(self.download(path)):
+            if content:
+                with (folder / Path(member.name).name).open("wb") as file:
+                    shutil.copyfileobj(content, file)
 
     def download(self, path: str) -> Iterable[bytes]:
         """A tar of `path`."""
@@ -64,6 +70,11 @@ class Container:
             timer.cancel()
         return Ending(exit_code, stdout.decode(errors="replace"), stderr.decode(errors="replace"), timed_out.is_set())
 
+    def output_of(self, command: Sequence[str], files: GivenFiles) -> Iterator[bytes]:
+        with engine_errors():
+            self.put(files)
+            yield from self.execute(command)
+
     def execute(self, command: Sequence[str]) -> Iterator[bytes]:
         """What a command prints in the running container. Its failure is an error."""
         api = self.engine.api
@@ -80,7 +91,7 @@ class Container:
 
 @contextmanager
 def container(
-    engine: Engine,
+    engine: Connection,
     image_id: str,
     command: Sequence[str],
     *,
@@ -109,3 +120,15 @@ def container(
     finally:
         with suppress(APIError):
             api.remove_container(created["Id"], force=True, v=True)
+
+
+def as_tar(files: GivenFiles) -> Iterator[bytes]:
+    for path, content in files.items():
+        if isinstance(content, bytes):
+            yield tar_file(path, content)
+        else:
+            size = content.stat().st_size
+            yield tar_header(path, size=size)
+            yield from read_chunks(content)
+            yield tar_padding(size)
+    yield END_OF_ARCHIVE

@@ -1,0 +1,127 @@
+"""Carry out a list of steps on an image. Only the system layer and the bytecode need a container."""
+
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+
+from builder import progress
+from builder.assemble import steps
+from builder.assemble.bytecode import Compiler
+from builder.assemble.compat import compat_files
+from builder.assemble.efa import ARCHIVE, intact_installer
+from builder.assemble.files import OwnFiles
+from builder.assemble.wheel_layers import wheel_layers
+from builder.assemble.workbench import Workbench
+from builder.cuda_compat.strip import strip_compat
+from builder.engine.protocol import Invocation
+from builder.errors import EnvironmentFault, InputError
+from builder.network import proxy_variables, redact
+from builder.oci.image import Image, Layer, make_image
+from builder.oci.layer import FILE_TIME
+from builder.oci.layout import LocalStore
+from builder.resources import selftest_program
+from builder.wheels.environments import Installed
+from builder.wheels.lockfile import LockedSource, LockedWheel
+from builder.wheels.splice import LayerFile, splice_layer
+from builder.wheels.venv import INTERPRETER, VENV
+
+# A real time would make every build a new digest.
+_CREATED = "2000-01-01T00:00:00Z"
+# The system scripts exit with this code for a mistake in matrix.toml.
+_WRONG_SETTING = 64
+
+
+class Assembler:
+    """It holds the image as far as it is made. `on_layer` hears of each new layer of wheels as soon as it exists."""
+
+    def __init__(
+        self,
+        bench: Workbench,
+        start: Image,
+        build: Callable[[LockedSource], LockedWheel] | None = None,
+        on_layer: Callable[[Layer], None] = lambda _: None,
+    ) -> None:
+        self._bench, self._start, self._build, self._on_layer = bench, start, build, on_layer
+        self._config, self._layers = start.config, list(start.layers)
+
+    def carry_out(self, todo: Sequence[steps.Step]) -> Image:
+        """The resulting image, in the local store."""
+        # The files are read first, so that a missing one is reported before a long compilation.
+        copies = (step for step in todo if isinstance(step, steps.CopyFiles))
+        own_files = {step.key: OwnFiles(self._bench.recipe.folder, step.key, step.table) for step in copies}
+        for step in todo:
+            match step:
+                case steps.StripCompat():
+                    self._strip_compat()
+                case steps.CopyFiles(key):
+                    self._add(key, own_files[key].layer_on(self._image()))
+                case steps.InstallSystem():
+                    self._install_system(step)
+                case steps.InstallPackages():
+                    self._install_packages(step)
+                case steps.SetEnv(env):
+                    self._set_env(env)
+                case steps.AddCompat():
+                    compat = compat_files(self._bench.recipe, self._bench.base, self._bench.tables)
+                    self._add(f"cuda-compat {compat.library.version}", compat.layer)
+                    self._set_env(compat.env(self._config.env))
+                case steps.AddSelftest():
+                    program = LayerFile(f"{VENV}/bin/gpu-selftest", selftest_program(INTERPRETER), executable=True)
+                    self._add("gpu-selftest", splice_layer(LocalStore(), [program]))
+                case steps.Configure():
+                    self._configure(step)
+        return self._image()
+
+    def _image(self) -> Image:
+        if self._config is self._start.config:
+            return self._start
+        return make_image(LocalStore(), self._config, self._layers)
+
+    def _add(self, title: str, layer: Layer) -> None:
+        self._config = self._config.with_history(f"build-images: {title}")
+        self._layers.append(layer)
+
+    def _set_env(self, env: Mapping[str, str]) -> None:
+        self._config = self._config.with_env({**self._config.env, **env})
+
+    def _strip_compat(self) -> None:
+        stripped = strip_compat(self._image(), self._bench.tables)
+        for line in stripped.removed:
+            progress.say(f"Removed from the base: {line}")
+        self._config, self._layers = stripped.image.config, list(stripped.image.layers)
+
+    def _install_system(self, step: steps.InstallSystem) -> None:
+        recipe = self._bench.recipe
+        files = {ARCHIVE: intact_installer(recipe, self._bench.base).path} if step.needs_efa_installer else {}
+        lines = [
+            *step.commands,
+            *(f"rm {path}" for path in files),
+            *(f"sh -c {shlex.quote(command)}" for command in step.users_commands),
+        ]
+        env = proxy_variables() | {"SOURCE_DATE_EPOCH": str(FILE_TIME)}
+        invocation = Invocation(["/bin/sh", "-c", "\n".join(lines)], env, user="0", online=True, files=files)
+        with progress.task(f"Install Python {recipe.python} and system packages"):
+            ending, layer = self._bench.native_engine().run_to_layer(self._image(), invocation)
+            if layer is None:
+                output = redact("\n".join((ending.stderr or ending.stdout).splitlines()[-15:]))
+                error = InputError if ending.exit_code == _WRONG_SETTING else EnvironmentFault
+                raise error(f"The system layer on {recipe.base} failed with exit code {ending.exit_code}:\n{output}")
+        self._add(f"Python {recipe.python} and system packages", layer)
+
+    def _install_packages(self, step: steps.InstallPackages) -> None:
+        built = map(self._build, step.sources) if self._build else ()
+        installed = Installed.of([*step.wheels.wheels, *built])
+        with ExitStack() as cleanup:
+            compiler = Compiler(self._bench, self._image(), cleanup)
+            for title, layer in wheel_layers(installed, step.repin, self._bench, compiler, self._on_layer):
+                self._add(title, layer)
+
+    def _configure(self, step: steps.Configure) -> None:
+        inherited = self._config.config
+        self._config = self._config.model_copy(update={"created": _CREATED}).with_settings(
+            Labels={**self._config.labels, **step.labels},
+            Entrypoint=None,
+            Cmd=list(step.command),
+            User=step.user or inherited.User,
+            WorkingDir=step.workdir or inherited.WorkingDir,
+        )

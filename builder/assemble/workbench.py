@@ -1,0 +1,38 @@
+"""What the assembly of one cell works with."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from builder.engine.protocol import Engine
+from builder.errors import EnvironmentFault
+from builder.matrix.recipe import Recipe
+from builder.rules.tables import Tables
+from builder.wheels.lockfile import LockedBase
+from builder.wheels.supply import Supply
+from builder.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Workbench:
+    recipe: Recipe
+    base: LockedBase
+    workspace: Workspace
+    tables: Tables
+    engine: Engine
+
+    @cached_property
+    def supply(self) -> Supply:
+        return Supply(self.recipe, self.base)
+
+    def native_engine(self) -> Engine:
+        """The engine, once it is known to run the cell's programs. Asking starts it, so ask only for work to do."""
+        require_arch(self.engine, self.recipe)
+        return self.engine
+
+
+def require_arch(engine: Engine, recipe: Recipe) -> None:
+    if engine.arch != recipe.arch:
+        raise EnvironmentFault(
+            f"{recipe.name} is an {recipe.arch} cell and the Docker engine is {engine.arch}. "
+            "Build it on a machine of its own architecture, or set arch in matrix.toml."
+        )

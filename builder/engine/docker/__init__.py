@@ -1,0 +1,1 @@
+"""The Docker engine. Only `sdk` imports Docker's own library."""

@@ -1,0 +1,159 @@
+"""A recipe: all that goes into one cell's image, with its requirement files read.
+
+Each field says which stages must run again when it changes. The lock's staleness, the keys of the cache and the
+plan's trust in a lock all follow from that, so a new key of matrix.toml is declared here and nowhere else.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from enum import Flag, auto
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from builder.matrix.cells import Cell
+from builder.matrix.config import Download
+from builder.matrix.requests import PackageRequest
+from builder.matrix.requirements import IndexOption, PackageRequests, requests_of
+from builder.oci.reference import Reference, parse_reference
+from builder.rules.versions import cuda_tag
+
+
+class Stage(Flag):
+    # The pins must be resolved again.
+    LOCK = auto()
+    # The lock no longer tells the plan what torch, NCCL, NumPy and cuda-compat are.
+    VERDICT = auto()
+    # The system layer must be made again.
+    SYSTEM = auto()
+    # Source packages must be built again.
+    SOURCE_BUILD = auto()
+    # A candidate is no longer the image that the recipe describes.
+    IMAGE = auto()
+
+
+_NOTHING = Stage(0)
+_PINS = Stage.LOCK | Stage.IMAGE
+
+
+def _invalidates(stages: Stage, summary: Callable[[Any], object] = lambda value: value) -> Any:
+    """`summary` gives the JSON that changes when the field's meaning does. It is stored, so it must hide secrets."""
+    return field(metadata={"stages": stages, "summary": summary})
+
+
+def _as_set(values: Iterable[str]) -> list[str]:
+    return sorted(set(values))
+
+
+def _sorted_by_key(table: Mapping[str, str]) -> dict[str, str]:
+    return dict(sorted(table.items()))
+
+
+def _summaries(requests: Iterable[PackageRequest]) -> list[str]:
+    return _as_set(request.summary for request in requests)
+
+
+def _hash_of(file: Download | str | None) -> str | None:
+    return file.sha256 if isinstance(file, Download) else file
+
+
+@dataclass(frozen=True)
+class RequirementFiles:
+    """The lines of the files, so that a comment or a line ending changes nothing."""
+
+    listed: list[PackageRequest]
+    constraints: list[PackageRequest]
+    index_options: list[IndexOption]
+
+    def summary(self) -> list[str]:
+        return [*_summaries(self.listed), *(f"-c {line}" for line in _summaries(self.constraints))]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str = _invalidates(Stage.IMAGE)
+    # The paths in the other fields are relative to this.
+    folder: Path = _invalidates(_NOTHING)
+
+    torch: str = _invalidates(_PINS | Stage.VERDICT)
+    cuda: str = _invalidates(_PINS | Stage.VERDICT)
+    # None means the NCCL that torch pins.
+    nccl: str | None = _invalidates(_PINS | Stage.VERDICT)
+    # A -compat cell takes the library from a package or from its base, and any other cell has None.
+    compat: Download | Literal["base"] | None = _invalidates(_PINS | Stage.VERDICT, _hash_of)
+
+    base: str = _invalidates(_PINS | Stage.SYSTEM)
+    python: str = _invalidates(_PINS | Stage.SYSTEM)
+    arch: str = _invalidates(_PINS | Stage.SYSTEM)
+    apt: tuple[str, ...] = _invalidates(_PINS | Stage.SYSTEM, _as_set)
+    efa: str | None = _invalidates(_PINS | Stage.SYSTEM)
+    efa_installer: Download | None = _invalidates(_PINS | Stage.SYSTEM, _hash_of)
+    system_files: Mapping[str, str] = _invalidates(Stage.SYSTEM | Stage.IMAGE)
+    run: tuple[str, ...] = _invalidates(Stage.SYSTEM | Stage.IMAGE)
+
+    packages: list[PackageRequest] = _invalidates(_PINS | Stage.VERDICT, _summaries)
+    requirements: RequirementFiles = _invalidates(_PINS | Stage.VERDICT, RequirementFiles.summary)
+    exclude: tuple[str, ...] = _invalidates(_PINS, _as_set)
+    # A lock names files and not hosts, so another index changes nothing.
+    torch_index: str = _invalidates(_NOTHING)
+
+    source: list[PackageRequest] = _invalidates(_PINS, _summaries)
+    build_packages: list[PackageRequest] = _invalidates(_PINS, _summaries)
+    # A source package's dependencies can depend on these variables.
+    build_env: Mapping[str, str] = _invalidates(_PINS | Stage.SOURCE_BUILD, _sorted_by_key)
+    # These are the compute capabilities of the pools that share the cell's CPU architecture.
+    capabilities: frozenset[str] = _invalidates(Stage.SOURCE_BUILD, _as_set)
+
+    files: Mapping[str, str] = _invalidates(Stage.IMAGE)
+    env: Mapping[str, str] = _invalidates(Stage.IMAGE)
+    labels: Mapping[str, str] = _invalidates(Stage.IMAGE)
+    user: str | None = _invalidates(Stage.IMAGE)
+    workdir: str | None = _invalidates(Stage.IMAGE)
+
+    @classmethod
+    def names_for(cls, stage: Stage) -> list[str]:
+        return [each.name for each in fields(cls) if stage in each.metadata["stages"]]
+
+    def settings(self, stage: Stage, besides: Collection[str] = ()) -> dict[str, object]:
+        """What the stage depends on. A field that is empty is left out, so adding one invalidates nothing."""
+        wanted = set(self.names_for(stage)) - set(besides)
+        chosen = (each for each in fields(self) if each.name in wanted)
+        summaries = {each.name: each.metadata["summary"](getattr(self, each.name)) for each in chosen}
+        return {name: summary for name, summary in summaries.items() if summary}
+
+    @cached_property
+    def requests(self) -> PackageRequests:
+        files = self.requirements
+        return PackageRequests(
+            self.packages, self.source, self.build_packages, files.listed, files.constraints, files.index_options
+        )
+
+    @property
+    def base_reference(self) -> Reference:
+        return parse_reference(self.base).anchored_at(self.folder)
+
+    @property
+    def variant_index(self) -> str:
+        """The index that has torch for this CUDA, where the default one lacks it."""
+        return f"{self.torch_index.rstrip('/')}/{cuda_tag(self.cuda)}"
+
+
+def recipe_of(cell: Cell) -> Recipe:
+    """A step calls this once for each cell, so that all of its parts see the same requirement files."""
+    requests = requests_of(cell)
+    resolved: dict[str, Any] = {
+        "name": cell.name,
+        "folder": cell.folder,
+        "torch": cell.torch,
+        "cuda": cell.cuda,
+        "nccl": cell.nccl,
+        "compat": (cell.compat_package or "base") if cell.compat else None,
+        "python": cell.python,
+        "efa_installer": cell.image.efa_installer if cell.image.efa else None,
+        "packages": requests.packages,
+        "requirements": RequirementFiles(requests.listed, requests.constraints, requests.index_options),
+        "source": requests.source,
+        "build_packages": requests.build_packages,
+        "capabilities": cell.capabilities,
+    }
+    return Recipe(**(dict(cell.image) | resolved))

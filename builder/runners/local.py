@@ -1,0 +1,35 @@
+"""The self-test in a container of this machine's engine."""
+
+import sys
+
+from builder.engine.protocol import Ending, Engine, Gpus, Invocation, StartRefused
+from builder.errors import EnvironmentFault
+from builder.oci.image import Image
+from builder.resources import selftest_program
+from builder.runners.request import CANNOT_START, GRACE_SECONDS, IMAGES_FAULT, Observation, Request
+
+_PROGRAM = "/gpu-selftest.pyz"
+
+
+def run_locally(engine: Engine, image: Image, request: Request) -> Observation:
+    if image.config.architecture != engine.arch:
+        raise EnvironmentFault(f"The image is {image.config.architecture}, and this Docker engine is {engine.arch}.")
+    gpus = None if request.cpu else Gpus(request.gpus, request.cdi_devices)
+    invocation = Invocation(
+        ["python3", _PROGRAM, *request.selftest_arguments()],
+        # Where nvidia is the default runtime, the image's own variable would bring the GPUs in regardless.
+        env={"NVIDIA_VISIBLE_DEVICES": "void"} if request.cpu or request.cdi_devices else {},
+        gpus=gpus,
+        large_shared_memory=True,
+        # The suite is put in even where it is baked in, so that evidence always comes from this release's.
+        files={_PROGRAM: selftest_program(with_pynvml=True)},
+        deadline_seconds=request.settings.deadline + GRACE_SECONDS,
+    )
+    try:
+        ending = engine.run(image, invocation, sys.stderr.write)
+    except StartRefused as refusal:
+        if not IMAGES_FAULT.search(refusal.reason):
+            raise
+        ending = Ending(CANNOT_START, "", refusal.reason)
+    access = engine.gpu_access(gpus) if gpus else None
+    return Observation(ending.stdout, ending.stderr, engine.identify(image), access, ending.exit_code, ending.timed_out)

@@ -1,0 +1,32 @@
+"""Bring the files that a lock names into the cache. Nothing here chooses a version."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+from functools import cached_property
+
+from builder.downloads import CachedFile
+from builder.matrix.recipe import Recipe
+from builder.progress import Advance
+from builder.wheels.fetch import start_downloads
+from builder.wheels.lockfile import LockedBase, LockedSource, LockedWheel
+from builder.wheels.sources import Source, fetch_source
+from builder.wheels.uv import Resolver, resolver_for
+
+
+@dataclass(frozen=True)
+class Supply:
+    recipe: Recipe
+    base: LockedBase
+
+    def start_downloads(
+        self, wheels: Sequence[LockedWheel], pool: Executor, advance: Advance
+    ) -> dict[str, Future[CachedFile]]:
+        return start_downloads(wheels, self._resolver, self.recipe.variant_index, pool, advance) if wheels else {}
+
+    def source(self, pin: LockedSource) -> Source:
+        return fetch_source(self.recipe.requests.to_build[pin.name], self._resolver, pin)
+
+    @cached_property
+    def _resolver(self) -> Resolver:
+        return resolver_for(self.recipe, self.base.glibc)
