@@ -156,4 +156,5 @@ def recipe_of(cell: Cell) -> Recipe:
         "build_packages": requests.build_packages,
         "capabilities": cell.capabilities,
     }
-    return Recipe(**(dict(cell.image) | resolved))
+    as_written = {each.name: getattr(cell.image, each.name) for each in fields(Recipe) if each.name not in resolved}
+    return Recipe(**as_written, **resolved)

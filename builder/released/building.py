@@ -23,6 +23,12 @@ from builder.wheels.lockfile import Inputs, Lock, LockedBase, LockedSource, Lock
 nccl_wheel = property(lambda lock: nccl_among(lock.wheels))
 
 
+@property  # type: ignore[misc]
+def name_with_extras(self: PackageRequest) -> str:
+    extras = ",".join(sorted(self.requirement.extras))
+    return f"{self.name}[{extras}]" if extras else self.name
+
+
 def with_wheels(self: Lock, wheels: Iterable[LockedWheel]) -> Lock:
     return self.model_copy(update={"wheels": Installed.of(wheels).wheels, "sources": ()})
 

@@ -35,6 +35,7 @@ MOVED = {
     "builder.matrix.model:Matrix.reference": "builder.released.matrix:reference",
     "builder.matrix.model:Matrix.repository": "builder.released.matrix:repository",
     "builder.matrix.model:Matrix.work_folder": "builder.released.matrix:work_folder",
+    "builder.matrix.requests:PackageRequest.name_with_extras": "builder.released.building:name_with_extras",
     "builder.matrix.requests:Request": "builder.matrix.requests:PackageRequest",
     "builder.matrix.requirements:Requests": "builder.matrix.requirements:PackageRequests",
     "builder.matrix.requirements:applies_to": "builder.released.building:applies_to",

@@ -135,7 +135,7 @@ class Lock(Document):
     def stale_settings(self, recipe: Recipe, stage: Stage = Stage.LOCK) -> list[str]:
         """The names of the settings that have changed since, among those that the stage depends on."""
         now, then = (inputs.model_dump(mode="json") for inputs in (Inputs.of_recipe(recipe), self.inputs))
-        return [name for name in Recipe.names_for(stage) if now.get(name) != then.get(name)]
+        return [name for name in recipe.names_for(stage) if now.get(name) != then.get(name)]
 
 
 def nccl_among(wheels: Iterable[LockedWheel]) -> LockedWheel | None:

@@ -5,7 +5,7 @@ import tarfile
 
 import pytest
 
-from builder.engine.docker.connection import Connection
+from builder.engine.docker.connection import DockerConnection
 from builder.files import file_sha256
 from builder.oci.image import ImageConfig, copy_image, make_image
 from builder.oci.layout import LocalStore
@@ -134,7 +134,7 @@ def test_debian_13_with_an_https_apt_source_behind_a_private_ca(cli, project, en
     write_files(project.folder, {"apt/Packages": listing})
     authority, context = make_certificate(project.folder)
     # The apt source is on this machine's loopback.
-    monkeypatch.setattr(Connection, "network", "host")
+    monkeypatch.setattr(DockerConnection, "network", "host")
     with file_server(package.parent) as plain, behind_tls(plain, context) as url:
         write_files(project.folder, {"team.list": f"deb [trusted=yes] {url} ./\n"})
         files = {

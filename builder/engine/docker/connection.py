@@ -14,7 +14,7 @@ from builder.errors import EnvironmentFault
 _TIMEOUT_SECONDS = 1800
 
 
-class Connection:
+class DockerConnection:
     """Connects on first use, so that work which is all cached needs no engine."""
 
     def __init__(self, cleanup: ExitStack) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from builder.engine.docker.connection import Connection
+from builder.engine.docker.connection import DockerConnection
 from builder.engine.docker.sdk import APIError, engine_errors
 from builder.engine.protocol import Ending, GivenFiles
 from builder.errors import EnvironmentFault
@@ -20,7 +20,7 @@ LABEL = "io.build-images.container"
 
 @dataclass(frozen=True)
 class Container:
-    engine: Connection
+    engine: DockerConnection
     id: str
 
     def upload(self, tar: bytes | Iterable[bytes]) -> None:
@@ -91,7 +91,7 @@ class Container:
 
 @contextmanager
 def container(
-    engine: Connection,
+    engine: DockerConnection,
     image_id: str,
     command: Sequence[str],
     *,

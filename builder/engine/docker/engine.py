@@ -11,7 +11,7 @@ from typing import Any
 
 from builder import progress
 from builder.engine.docker.commits import committed_layer
-from builder.engine.docker.connection import Connection
+from builder.engine.docker.connection import DockerConnection
 from builder.engine.docker.containers import LABEL, Container, container
 from builder.engine.docker.gpus import UNLIMITED_MEMLOCK, device_request, missing_support
 from builder.engine.docker.images import load_image, remove_our_names
@@ -24,7 +24,7 @@ from builder.rules.spellings import Launcher
 SHM_SIZE = "2g"
 
 
-class DockerEngine(Connection):
+class DockerEngine(DockerConnection):
     launcher: Launcher = "docker"
 
     @engine_errors()

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from builder import progress
-from builder.engine.docker.connection import Connection
+from builder.engine.docker.connection import DockerConnection
 from builder.engine.docker.sdk import APIError, NotFound
 from builder.errors import EnvironmentFault, InputError
 from builder.files import atomic_writer
@@ -17,7 +17,7 @@ from builder.oci.manifest import hex_of
 REPOSITORY = "build-images"
 
 
-def load_image(engine: Connection, image: Image, name: str | None = None) -> str:
+def load_image(engine: DockerConnection, image: Image, name: str | None = None) -> str:
     """The engine's ID for exactly this image, after sending it the layers that it lacks."""
     if (image_id := _find(engine, image)) is None:
         held = _leading_layers_held(engine, image)
@@ -36,19 +36,19 @@ def load_image(engine: Connection, image: Image, name: str | None = None) -> str
     return image_id
 
 
-def image_id_of(engine: Connection, name: str) -> str:
+def image_id_of(engine: DockerConnection, name: str) -> str:
     try:
         return str(engine.api.inspect_image(name)["Id"])
     except NotFound:
         raise InputError(f"The Docker engine has no image '{name}'. See `docker images`.") from None
 
 
-def save_image(engine: Connection, image_id: str, path: Path) -> None:
+def save_image(engine: DockerConnection, image_id: str, path: Path) -> None:
     with atomic_writer(path) as file:
         file.writelines(engine.api.get_image(image_id))
 
 
-def remove_our_names(engine: Connection) -> int:
+def remove_our_names(engine: DockerConnection) -> int:
     names = [name for image in engine.api.images(REPOSITORY) for name in image["RepoTags"] or ()]
     removed = 0
     for name in (name for name in names if name.startswith(f"{REPOSITORY}:")):
@@ -59,7 +59,7 @@ def remove_our_names(engine: Connection) -> int:
     return removed
 
 
-def _find(engine: Connection, image: Image) -> str | None:
+def _find(engine: DockerConnection, image: Image) -> str | None:
     # The classic store names an image by its config, and containerd's by its manifest.
     for digest in (image.manifest.config.digest, image.digest):
         try:
@@ -70,7 +70,7 @@ def _find(engine: Connection, image: Image) -> str | None:
     return None
 
 
-def _leading_layers_held(engine: Connection, image: Image) -> int:
+def _leading_layers_held(engine: DockerConnection, image: Image) -> int:
     wanted = [layer.diff_id for layer in image.layers]
     best = 0
     for image_id in engine.api.images(REPOSITORY, quiet=True):
@@ -82,7 +82,7 @@ def _leading_layers_held(engine: Connection, image: Image) -> int:
     return best
 
 
-def _send(engine: Connection, image: Image, omit_layers: int) -> None:
+def _send(engine: DockerConnection, image: Image, omit_layers: int) -> None:
     size = sum(blob.size for blob in image.manifest.layers[omit_layers:])
     with progress.task(f"Load {progress.human_size(size)} into Docker", size) as advance:
 
