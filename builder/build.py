@@ -41,7 +41,7 @@ class Builder:
 
     def build(self, cell: Cell, output: Reference | None = None) -> Built:
         # If this build fails, the next step must not take an earlier one for it.
-        drop_candidate(self.matrix, cell)
+        drop_candidate(self.matrix.workspace, cell)
         bench, lock = self._locked(cell)
         progress.say(f"Building {cell.name}")
         home = self._staging() if self.stage else Reference("oci", str(LocalStore().root))
@@ -54,7 +54,8 @@ class Builder:
         if self.stage:
             stage_candidate(image, home)
         save_candidate(
-            self.matrix, Candidate(cell=cell.name, digest=image.digest, lock_hash=lock.hash, location=str(home))
+            self.matrix.workspace,
+            Candidate(cell=cell.name, digest=image.digest, lock_hash=lock.hash, location=str(home)),
         )
         return Built(image, write_image(image, output) if output else home.at(image.digest))
 

@@ -6,12 +6,14 @@ from builder import progress
 from builder.build import Builder
 from builder.errors import EnvironmentFault
 from builder.evidence.subjects import candidate_subject
+from builder.judge.prediction import why_not_to_test
+from builder.judge.standing import Standing
 from builder.matrix.cells import Cell
+from builder.matrix.policy import policy_of
 from builder.publish.assessment import assess
 from builder.publish.publisher import Publication, Publisher
 from builder.rules.findings import Finding
 from builder.rules.hardware import Node
-from builder.rules.verdict import Stack, judge
 from builder.runners.probe import probe_node
 from builder.runners.request import Request
 from builder.runners.selftest import Tested, run_selftest
@@ -25,24 +27,26 @@ class Released:
     not_tested: str | None
     publication: Publication
 
+    @property
+    def is_success(self) -> bool:
+        return self.publication.is_success
+
 
 class Releaser:
     def __init__(self, builder: Builder, publisher: Publisher, request: Request) -> None:
         self._builder, self._publisher, self._request = builder, publisher, request
         self._matrix = builder.matrix
-        # Asked first, so that a machine without a GPU does not build for minutes in vain.
+        # The machine is probed first, so that one without a GPU does not build for minutes in vain.
         self._local_nodes = [] if request.cpu else self._probe()
 
     def release(self, cell: Cell) -> Released:
         self._builder.build(cell)
-        subject = candidate_subject(self._matrix, cell)
+        subject = candidate_subject(self._matrix.workspace, cell)
         progress.say(f"Auditing {cell.name}")
-        assessment = assess(self._matrix, subject)
-        not_tested = (
-            "the audit found errors" if assessment.errors_everywhere else self._obstacle(assessment.audit.stack)
-        )
+        standing = assess(self._matrix.workspace, policy_of(self._matrix), subject).standing
+        not_tested = self._obstacle(standing)
         tested = None if not_tested else run_selftest(self._matrix, subject, self._request, self._builder.engine)
-        return Released(list(assessment.audit.everywhere), tested, not_tested, self._publisher.publish(subject))
+        return Released(list(standing.findings), tested, not_tested, self._publisher.publish(subject))
 
     def _probe(self) -> list[Node]:
         if self._builder.engine.is_remote:
@@ -52,8 +56,8 @@ class Releaser:
         except EnvironmentFault as error:
             raise EnvironmentFault(f"{error} Without a GPU, use --cpu.") from None
 
-    def _obstacle(self, stack: Stack | None) -> str | None:
-        verdicts = [judge(stack, node, self._matrix.tables) for node in self._local_nodes] if stack else []
-        if verdicts and all(verdict.rules_out for verdict in verdicts):
-            return f"this machine cannot run it: {verdicts[0].reason}"
-        return None
+    def _obstacle(self, standing: Standing) -> str | None:
+        if standing.errors:
+            return "the audit found errors"
+        reasons = [why_not_to_test(standing.stack, node, self._matrix.tables) for node in self._local_nodes]
+        return f"this machine cannot run it: {reasons[0]}" if reasons and all(reasons) else None

@@ -1,11 +1,11 @@
 """The jobs of the release workflow, worked out here so that the YAML needs no logic."""
 
 from builder.errors import InputError
+from builder.judge.prediction import why_not_to_test
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
 from builder.matrix.pools import Target
 from builder.plan import known_stack
-from builder.rules.verdict import judge
 
 WorkflowJob = dict[str, object]
 
@@ -14,7 +14,7 @@ _GITHUB_MATRIX_LIMIT = 256
 
 
 def workflow_jobs(matrix: Matrix, cpu: bool = False) -> dict[str, list[WorkflowJob]]:
-    """Under "system", "build" and "test". A target without runners gets no job, since it would queue for ever."""
+    """List the jobs of each stage. A target without runners gets none, since its job would queue for ever."""
     runners = _GITHUB_RUNNERS | {str(arch): labels for arch, labels in matrix.config.ci.build_runs_on.items()}
     by_arch: dict[str, list[str]] = {}
     for cell in matrix.cells:
@@ -47,7 +47,7 @@ def _gpu_jobs(matrix: Matrix, cell: Cell) -> list[WorkflowJob]:
         )
         for target in matrix.targets(compat=cell.compat)
         if (labels := _runners_of(target))
-        and not any(judge(stack, node, matrix.tables).rules_out for node in target.nodes)
+        and not any(why_not_to_test(stack, node, matrix.tables) for node in target.nodes)
     ]
     any_gpu = matrix.config.ci.gpu_runs_on
     return jobs or ([_test_job(cell, "gpu", any_gpu, "")] if any_gpu else [])

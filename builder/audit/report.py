@@ -7,10 +7,12 @@ from typing import cast
 from builder.audit.run import audit_image
 from builder.audit.simulation import Load
 from builder.matrix.model import Matrix
+from builder.matrix.pools import Pool
 from builder.oci.image import Image
-from builder.rules.findings import Finding
+from builder.rules.findings import Finding, errors_among
 from builder.rules.hardware import Gpu, Node
-from builder.rules.spellings import LAUNCHERS, Launcher
+from builder.rules.policy import Policy
+from builder.rules.spellings import LAUNCHERS, Arch, Launcher
 from builder.rules.verdict import Stack
 
 
@@ -18,7 +20,7 @@ from builder.rules.verdict import Stack
 class AuditedNode:
     node: Node
     pool: str | None = None
-    # Only a possibility, so nothing that fails here is an error.
+    # A guessed node is only a possibility, so nothing that fails on it is an error.
     is_guess: bool = False
 
     def __str__(self) -> str:
@@ -38,6 +40,14 @@ class AuditReport:
     @property
     def all_findings(self) -> list[Finding]:
         return [*self.everywhere, *(found for findings in self.findings.values() for found in findings)]
+
+    @property
+    def errors(self) -> list[Finding]:
+        return errors_among(self.all_findings)
+
+    @property
+    def is_success(self) -> bool:
+        return not self.errors
 
 
 def places_for(
@@ -66,8 +76,13 @@ def places_for(
     return list(dict.fromkeys(places)) or [AuditedNode(Node(launcher=name), is_guess=True) for name in launchers]
 
 
-def report_on(image: Image, places: Sequence[AuditedNode], matrix: Matrix) -> AuditReport:
-    audit = audit_image(image, [place.node for place in places], matrix.tables, matrix.config.waivers)
+def arch_for(pools: Sequence[Pool], gpu: Gpu | None) -> Arch | None:
+    """The platform to take from a multi-platform image, when the audit is for these pools or this GPU."""
+    return pools[0].arch if pools else gpu.arch if gpu else None
+
+
+def report_on(image: Image, places: Sequence[AuditedNode], policy: Policy) -> AuditReport:
+    audit = audit_image(image, [place.node for place in places], policy.tables, policy.waivers)
     findings: dict[AuditedNode, list[Finding]] = {}
     for place in places:
         found = audit.on_node[place.node]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 
 from builder import labels
 from builder.audit.checks.driver import check_baked_driver, check_driver, check_stubs
@@ -17,10 +18,11 @@ from builder.audit.checks.wheels import check_malformed, check_overwrites, check
 from builder.audit.inventory import Inventory
 from builder.audit.packages import Package, all_packages
 from builder.audit.simulation import Load, Simulation
-from builder.matrix.config import Waiver
+from builder.judge.waivers import after_waivers
 from builder.oci.image import Image
-from builder.rules.findings import Finding, finding
+from builder.rules.findings import Finding, finding, worst_first
 from builder.rules.hardware import Node
+from builder.rules.policy import WaiverTerms
 from builder.rules.tables import Tables
 from builder.rules.verdict import Stack, judge_alone, nccl_findings
 
@@ -28,7 +30,6 @@ _IMAGE_CHECKS = (check_torch_build, check_overwrites, check_toolchain, check_bak
 # These depend on the node only through whether its launcher runs ldconfig.
 _LOADER_CHECKS = (check_stubs, check_torch_import, check_extensions)
 _NODE_CHECKS = (check_driver, check_requirements, check_launcher, check_kernels, check_efa)
-_WORST_FIRST = ("error", "warning", "info")
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,18 @@ class Audit:
     on_node: dict[Node, list[Finding]]
     # Which libcuda and which libnccl each node loads.
     loads: dict[Node, list[Load]]
-    # None without a CUDA build of torch.
+    # An image without a CUDA build of torch has no stack.
     stack: Stack | None
     packages: list[Package]
 
+    def under(self, waivers: Sequence[WaiverTerms]) -> "Audit":
+        """The same audit as it reads today, with these waivers."""
+        today = date.today()
+        on_node = {node: after_waivers(found, waivers, today) for node, found in self.on_node.items()}
+        return replace(self, everywhere=after_waivers(self.everywhere, waivers, today), on_node=on_node)
 
-def audit_image(image: Image, nodes: Sequence[Node], tables: Tables, waivers: Sequence[Waiver] = ()) -> Audit:
+
+def audit_image(image: Image, nodes: Sequence[Node], tables: Tables, waivers: Sequence[WaiverTerms] = ()) -> Audit:
     inventory = Inventory(image, tables)
     # On a node of which nothing is known, only the image decides what loads.
     bare = Simulation(inventory, Node())
@@ -60,13 +67,14 @@ def audit_image(image: Image, nodes: Sequence[Node], tables: Tables, waivers: Se
         ]
         for node, job in jobs.items()
     }
-    return Audit(
-        everywhere=_finished(everywhere, waivers),
-        on_node={node: _finished(found, waivers) for node, found in on_node.items()},
+    audit = Audit(
+        everywhere=_distinct(everywhere),
+        on_node={node: _distinct(found) for node, found in on_node.items()},
         loads={node: job.loads for node, job in jobs.items()},
         stack=stack,
         packages=all_packages(inventory.files),
     )
+    return audit.under(waivers)
 
 
 def _keeps_cache(node: Node) -> bool:
@@ -117,23 +125,9 @@ def _node_findings(job: Simulation, stack: Stack | None) -> Iterator[Finding]:
         yield from nccl_findings(stack, node, job.inventory.tables)
 
 
-def _finished(findings: Iterable[Finding], waivers: Sequence[Waiver]) -> list[Finding]:
-    """Worst first. Of two findings that say the same, the worse one stays."""
+def _distinct(findings: Iterable[Finding]) -> list[Finding]:
+    """Of two findings that say the same, the worse one stays."""
     unique: dict[tuple[str, str], Finding] = {}
-    for found in sorted(findings, key=_rank):
+    for found in worst_first(findings):
         unique.setdefault((found.rule, found.message), found)
-    return sorted((_waived(found, waivers) for found in unique.values()), key=_rank)
-
-
-def _rank(found: Finding) -> int:
-    return _WORST_FIRST.index(found.severity)
-
-
-def _waived(found: Finding, waivers: Sequence[Waiver]) -> Finding:
-    waiver = max((it for it in waivers if it.rule == found.rule), key=lambda it: it.expires, default=None)
-    if waiver is None or found.severity != "error":
-        return found
-    if not waiver.holds:
-        return found.model_copy(update={"message": f"{found.message} Its waiver expired on {waiver.expires}."})
-    message = f"{found.message} Waived until {waiver.expires}: {waiver.reason}"
-    return found.model_copy(update={"severity": "info", "message": message})
+    return list(unique.values())

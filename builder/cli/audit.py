@@ -8,11 +8,12 @@ from pathlib import Path
 import click
 from pydantic import TypeAdapter, ValidationError
 
-from builder.audit.report import AuditedNode, AuditReport, places_for, report_on
+from builder.audit.report import AuditedNode, AuditReport, arch_for, places_for, report_on
 from builder.cli.options import arch_option, driver_option, file_option, json_option, only_option, optional_matrix
 from builder.cli.output import print_findings, print_json, print_line, print_wrapped
 from builder.errors import did_you_mean
 from builder.evidence.subjects import Subject, subjects
+from builder.matrix.policy import policy_of
 from builder.rules.hardware import find_gpu
 from builder.rules.spellings import LAUNCHERS, Dotted, Launcher
 
@@ -64,8 +65,8 @@ def command(
     matrix = optional_matrix(file, only)
     model = find_gpu(gpu, matrix.tables) if gpu else None
     places = places_for(matrix, pools=pools, driver=driver, gpu=model, launcher=launcher, toolkit=toolkit, efa=efa)
-    chosen = subjects(matrix, image, arch or (matrix.pool(pools[0]).arch if pools else model.arch if model else None))
-    reports = [(subject, report_on(subject.image, places, matrix)) for subject in chosen]
+    chosen = subjects(matrix, image, arch or arch_for([matrix.pool(name) for name in pools], model))
+    reports = [(subject, report_on(subject.image, places, policy_of(matrix))) for subject in chosen]
     if as_json:
         print_json(
             images=[_image_json(*pair) for pair in reports],
@@ -75,7 +76,7 @@ def command(
     else:
         for pair in reports:
             _print(*pair)
-    return int(any(found.severity == "error" for _, report in reports for found in report.all_findings))
+    return int(not all(report.is_success for _, report in reports))
 
 
 def _print(subject: Subject, report: AuditReport) -> None:
@@ -104,7 +105,7 @@ def _image_json(subject: Subject, report: AuditReport) -> dict[str, object]:
 
 
 def _where(subject: Subject, place: AuditedNode | None) -> dict[str, object]:
-    """All but the image are null for what holds on every node."""
+    """For a finding that holds on every node, every field but the image is null."""
     node = place.node if place else None
     return {
         "image": subject.name,

@@ -22,7 +22,9 @@ def command(image: str | None, file: Path | None, only: tuple[str, ...], against
     old = named_subject(matrix, against) if against else None
 
     def compare(new: Subject) -> Difference:
-        return diff_images(matrix, new, old) if old else diff_with_published(matrix, new, destination(matrix, None))
+        if old:
+            return diff_images(matrix.tables, new, old)
+        return diff_with_published(matrix, new, destination(matrix, None))
 
     outcomes = for_each(subjects(matrix, image), compare)
     if as_json:

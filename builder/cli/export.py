@@ -7,7 +7,8 @@ from builder.cli.options import file_option, json_option, optional_matrix
 from builder.cli.output import print_json, print_line
 from builder.evidence.subjects import named_subject
 from builder.export import export_image
-from builder.jobs.images import FORMAT_OF, Format, shared_folder, sidecar_path
+from builder.export.exporter import export_settings
+from builder.jobs.images import Format, sidecar_path
 from builder.matrix.schedulers import Compression
 
 
@@ -39,15 +40,9 @@ def command(
     """
     matrix = optional_matrix(file)
     pool = matrix.pool(pool_name) if pool_name else None
-    format = format or (FORMAT_OF[pool.settings.launcher] if pool else None)
-    if format is None:
-        raise click.UsageError("Say what to write, with --format or --pool.")
-    if format == "docker-archive" and compression:
-        raise click.UsageError("--compression is for sqsh and sif. An archive holds the layers as they are.")
-    if pool and format != "docker-archive":
-        output, compression = output or shared_folder(matrix, pool), compression or pool.settings.slurm.compression
+    format, folder, compression = export_settings(matrix.workspace, pool, format, output, compression)
     subject = named_subject(matrix, image, pool.arch if pool else None).with_manifest()
-    exported = export_image(subject.image, format, output or Path(), compression)
+    exported = export_image(subject.image, format, folder, compression)
     if as_json:
         paths = {"path": str(exported.path), "sidecar": str(sidecar_path(exported.path))}
         print_json(**paths, **exported.sidecar.model_dump())

@@ -2,7 +2,6 @@ from pathlib import Path
 
 import click
 
-from builder import progress
 from builder.cli.options import (
     destination,
     file_option,
@@ -14,8 +13,6 @@ from builder.cli.options import (
 )
 from builder.cli.output import print_json
 from builder.cli.results import print_publication, publication_json
-from builder.evidence.subjects import subjects
-from builder.outcomes import for_each
 from builder.publish.publisher import Publisher
 
 
@@ -48,16 +45,11 @@ def command(
         raise click.UsageError("--name goes with IMAGE.")
     matrix = optional_matrix(file, only)
     publisher = Publisher(matrix, destination(matrix, repository), cpu, dry_run, allow_narrowing)
-    chosen = subjects(matrix, image)
-    if image is None and (
-        unbuilt := sorted({cell.name for cell in matrix.cells} - {subject.name for subject in chosen})
-    ):
-        progress.warn(f"Not built, so not published: {', '.join(unbuilt)}")
-    outcomes = for_each(chosen, lambda subject: publisher.publish(subject, name))
+    outcomes = publisher.publish_all(image, name)
     if as_json:
         images = [publication_json(*item) for item in outcomes.results.items()]
         print_json(dry_run=dry_run, images=images, errors=outcomes.errors_as_json())
     else:
         for subject_name, publication in outcomes.results.items():
             print_publication(subject_name, publication, dry_run)
-    return outcomes.exit_code or int(not all(publication.is_clean for publication in outcomes.results.values()))
+    return outcomes.exit_code or int(not all(publication.is_success for publication in outcomes.results.values()))

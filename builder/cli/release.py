@@ -45,7 +45,7 @@ def command(
     else:
         for name, released in outcomes.results.items():
             _print(name, released, cpu)
-    return outcomes.exit_code or int(not all(released.publication.is_clean for released in outcomes.results.values()))
+    return outcomes.exit_code or int(not all(released.is_success for released in outcomes.results.values()))
 
 
 def _json(name: str, released: Released) -> dict[str, object]:

@@ -6,12 +6,10 @@ import click
 
 from builder.cli.options import arch_option, driver_option, file_option, json_option, optional_matrix
 from builder.cli.output import print_json, print_line, print_wrapped
-from builder.cuda_compat.strip import strip_compat
-from builder.errors import InputError
 from builder.evidence.subjects import named_subject
-from builder.oci.reference import Reference, parse_reference
+from builder.oci.reference import parse_reference
 from builder.rules.hardware import find_gpu
-from builder.transports import open_store, write_image
+from builder.strip import write_stripped
 
 
 @click.command()
@@ -34,10 +32,7 @@ def command(
     matrix = optional_matrix(file)
     model = find_gpu(gpu, matrix.tables) if gpu else None
     destination, source = parse_reference(output), named_subject(matrix, image, arch)
-    if _overwrites(source.reference, destination):
-        raise InputError(f"--output {output} would replace the source. Choose another name or tag.")
-    stripped = strip_compat(source.image, matrix.tables, driver, model)
-    written = write_image(stripped.image, destination)
+    stripped, written = write_stripped(source, destination, matrix.tables, driver, model)
     if as_json:
         print_json(image=str(written), digest=stripped.image.digest, removed=stripped.removed, kept=stripped.kept)
         return 0
@@ -49,19 +44,3 @@ def command(
         print_line("There is nothing to remove, so the image is copied as it is.")
     print_line(f"Wrote {written}")
     return 0
-
-
-def _overwrites(source: Reference, destination: Reference) -> bool:
-    def identity(reference: Reference) -> tuple[object, ...]:
-        if reference.transport == "docker-daemon":
-            return (reference.location.removesuffix(":latest"),)
-        if reference.transport == "registry":
-            return reference.location, reference.tag or reference.digest or "latest"
-        path = Path(reference.location).resolve()
-        return (path,) if reference.transport == "docker-archive" else (path, reference.tag or "latest")
-
-    if source.transport == "oci" and not (source.tag or source.digest):
-        # A folder named alone means its only image, under whatever tags that has.
-        tags = open_store(source).tags()
-        return any(_overwrites(source.tagged(tag), destination) for tag in tags)
-    return source.transport == destination.transport and identity(source) == identity(destination)

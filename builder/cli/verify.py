@@ -5,10 +5,11 @@ import click
 from builder.cli.options import driver_option, file_option, json_option, optional_matrix
 from builder.cli.output import print_findings, print_json, print_line, print_table
 from builder.cli.results import print_targets
-from builder.errors import CheckFailed, did_you_mean
-from builder.matrix.model import Matrix
-from builder.oci.reference import Reference, parse_reference
-from builder.publish.verify import Outlook, Verification, verify_image, verify_repository
+from builder.errors import CheckFailed
+from builder.judge.outlook import Outlook
+from builder.oci.reference import parse_reference
+from builder.publish.questions import Survey, ask
+from builder.publish.verify import Verification
 from builder.rules.hardware import Node, find_gpu
 
 
@@ -41,33 +42,25 @@ def command(
     signature = [*(["--key", key] if key else []), *cosign_arguments]
     model = find_gpu(gpu, matrix.tables) if gpu else None
     node = Node(driver, model, arch=model.arch if model else None) if driver else None
-    if node and not (reference.tag or reference.digest):
-        return _survey(matrix, reference, node, signature, as_json)
-    found = verify_image(matrix, reference, signature)
-    outlook = found.outlook(node, matrix.tables) if node else None
+    answer = ask(matrix, reference, pool, node, signature)
+    if isinstance(answer, Survey):
+        _print_survey(answer, driver, as_json)
+        return int(not answer.is_success)
     if as_json:
-        print_json(**_json(found, outlook), validated=found.is_validated_for(pool) if pool else None)
+        print_json(**_json(answer.verification, answer.outlook), validated=answer.is_validated)
     else:
-        _print(found, outlook)
-    if pool and not found.is_validated_for(pool):
-        pools = {status.pool for status in found.targets}
-        raise CheckFailed(
-            f"{image} is not validated for {pool}. {'' if pool in pools else did_you_mean(pool, pools)}".strip()
-        )
-    return int(outlook.state == "breaks") if outlook else int(not pool and not found.history.passes)
+        _print(answer.verification, answer.outlook)
+    if complaint := answer.complaint(image):
+        raise CheckFailed(complaint)
+    return int(not answer.is_success)
 
 
-def _survey(matrix: Matrix, repository: Reference, node: Node, signature: list[str], as_json: bool) -> int:
-    found = verify_repository(matrix, repository, signature)
-    no_evidence = Outlook("unknown", f"no evidence {'with that signature ' if signature else ''}is attached")
-    outlooks = {tag: each.outlook(node, matrix.tables) if each else no_evidence for tag, each in found.items()}
+def _print_survey(survey: Survey, driver: str | None, as_json: bool) -> None:
+    rows = [(tag, outlook.state, outlook.reason) for tag, outlook in survey.outlooks.items()]
     if as_json:
-        print_json(tags=[{"tag": tag, "state": each.state, "reason": each.reason} for tag, each in outlooks.items()])
+        print_json(tags=[{"tag": tag, "state": state, "reason": reason} for tag, state, reason in rows])
     else:
-        print_table(
-            ("TAG", f"ON {node.driver}", "WHY"), ((tag, each.state, each.reason) for tag, each in outlooks.items())
-        )
-    return int(not any(found.values()) or any(outlook.state == "breaks" for outlook in outlooks.values()))
+        print_table(("TAG", f"ON {driver}", "WHY"), rows)
 
 
 def _json(found: Verification, outlook: Outlook | None) -> dict[str, object]:

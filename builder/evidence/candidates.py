@@ -5,11 +5,11 @@ from pathlib import Path
 from builder.documents import Document
 from builder.errors import InputError
 from builder.matrix.cells import Cell
-from builder.matrix.model import Matrix
 from builder.oci.image import Image, copy_image
 from builder.oci.manifest import Digest
 from builder.oci.reference import Reference
 from builder.transports import open_store
+from builder.workspace import Workspace
 
 
 class Candidate(Document):
@@ -20,8 +20,8 @@ class Candidate(Document):
     location: str
 
 
-def save_candidate(matrix: Matrix, candidate: Candidate) -> None:
-    candidate.write(_path(matrix, candidate.cell))
+def save_candidate(workspace: Workspace, candidate: Candidate) -> None:
+    candidate.write(_path(workspace, candidate.cell))
 
 
 def stage_candidate(image: Image, staging: Reference) -> None:
@@ -29,19 +29,19 @@ def stage_candidate(image: Image, staging: Reference) -> None:
     copy_image(image, open_store(staging), f"candidate-{image.descriptor.hex[:12]}")
 
 
-def drop_candidate(matrix: Matrix, cell: Cell) -> None:
-    _path(matrix, cell.name).unlink(missing_ok=True)
+def drop_candidate(workspace: Workspace, cell: Cell) -> None:
+    _path(workspace, cell.name).unlink(missing_ok=True)
 
 
-def has_candidate(matrix: Matrix, cell: Cell) -> bool:
-    return _path(matrix, cell.name).exists()
+def has_candidate(workspace: Workspace, cell: Cell) -> bool:
+    return _path(workspace, cell.name).exists()
 
 
-def read_candidate(matrix: Matrix, cell: Cell) -> Candidate:
-    if not has_candidate(matrix, cell):
+def read_candidate(workspace: Workspace, cell: Cell) -> Candidate:
+    if not has_candidate(workspace, cell):
         raise InputError(f"{cell.name} is not built. Run: build-images build --only {cell.name}")
-    return Candidate.read(_path(matrix, cell.name))
+    return Candidate.read(_path(workspace, cell.name))
 
 
-def _path(matrix: Matrix, cell_name: str) -> Path:
-    return matrix.workspace.work_folder / "candidates" / f"{cell_name}.json"
+def _path(workspace: Workspace, cell_name: str) -> Path:
+    return workspace.work_folder / "candidates" / f"{cell_name}.json"

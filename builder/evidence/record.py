@@ -1,16 +1,11 @@
 """Evidence: one self-test run on one exact image."""
 
-from pathlib import Path
-
 from pydantic import AwareDatetime
 
 from builder.documents import Document
 from builder.evidence.result import Result
 from builder.hashing import fingerprint
-from builder.matrix.config import SelftestSection
-from builder.matrix.model import Matrix
-from builder.oci.manifest import Digest, hex_of
-from builder.progress import counted
+from builder.oci.manifest import Digest
 from builder.rules.findings import Finding, catalogue, finding
 from builder.rules.spellings import Launcher
 
@@ -48,7 +43,7 @@ class Evidence(Document):
 
     @property
     def shortfalls(self) -> list[str]:
-        """Empty for a pass."""
+        """Why the run is no pass. The list is empty if it is one."""
         lacking = self.result.shortfalls() if self.result else [] if self.failure else ["it gave no result"]
         if self.result and self.on_cpu != (self.result.level == "cpu"):
             lacking = [f"its level is {self.result.level}, which is not what was asked for", *lacking]
@@ -72,10 +67,10 @@ class Evidence(Document):
         return frozenset(rank.driver for rank in (self.result.ranks if self.result else ()) if rank.driver)
 
     def describe(self) -> str:
-        ranks = counted(len(self.result.ranks) if self.result else 0, "rank")
+        ranks = len(self.result.ranks) if self.result else 0
         hardware = ", ".join(f"{gpu} with driver {driver}" for gpu, driver in sorted(self.hardware))
         where = "the CPU" if self.on_cpu else hardware or "no GPU that it could see"
-        return f"{ranks} on {where}, under {self.launcher}, {self.finished:%Y-%m-%d %H:%M} UTC"
+        return f"{ranks} rank{'s' * (ranks != 1)} on {where}, under {self.launcher}, {self.finished:%Y-%m-%d %H:%M} UTC"
 
     def findings(self) -> list[Finding]:
         """The failed checks, with the catalogue's owners and fixes."""
@@ -93,18 +88,3 @@ class Evidence(Document):
     def _user_checks_passed(result: Result) -> bool:
         check = result.runs[0].check("user")
         return check is not None and check.status == "passed"
-
-
-def user_checks_of(settings: SelftestSection) -> tuple[str, ...]:
-    """Hashes, because a command may hold what should not be published."""
-    checks = [*(("import", name) for name in settings.imports), *(("command", text) for text in settings.commands)]
-    return tuple(sorted(fingerprint(*check)[:16] for check in checks))
-
-
-def evidence_path(matrix: Matrix, evidence: Evidence) -> Path:
-    return matrix.workspace.work_folder / "evidence" / f"{hex_of(evidence.digest)[:12]}-{evidence.id}.json"
-
-
-def local_evidence(matrix: Matrix, digest: str) -> list[Evidence]:
-    paths = sorted((matrix.workspace.work_folder / "evidence").glob(f"{hex_of(digest)[:12]}-*.json"))
-    return [evidence for evidence in map(Evidence.read, paths) if evidence.digest == digest]

@@ -1,19 +1,13 @@
 """What the self-test prints: the builder's side of that contract."""
 
-from collections.abc import Iterator
 from typing import Any, Literal
 
 from builder.documents import Document, Record
 from builder.errors import InputError
 from builder.rules.spellings import Level
+from builder.rules.suites import required_checks
 
 RESULT_PREFIX = "GPU-SELFTEST-RESULT "
-# Raised when a new check must have passed before an image counts as tested.
-MINIMUM_SUITE_VERSION = 1
-
-_NEEDING_PEERS = ("collectives", "fsdp", "sampler", "eval")
-_ON_CPU = ("devices", *_NEEDING_PEERS, "compile")
-_ON_GPU = ("driver", *_ON_CPU)
 
 
 class Check(Record):
@@ -60,7 +54,7 @@ class Result(Document):
 
     @property
     def ranks(self) -> tuple[Rank, ...]:
-        """Those on the device that was asked for."""
+        """The ranks on the device that was asked for, without those that repeat checks on the CPU."""
         return self.runs[0].ranks if self.runs else ()
 
     def collectives_data(self, key: str) -> Any:
@@ -85,21 +79,12 @@ class Result(Document):
             for check in run.checks
             if check.status != "not-applicable"
         }
-        for required in self._required_checks():
+        for required in required_checks(self.suite_version, self.level):
             statuses.setdefault(required, "missing")
         lacking = [f"{name} {status} on {device}" for (device, name), status in statuses.items() if status != "passed"]
         if self.level != "cpu" and not (self.ranks and all(rank.gpu and rank.driver for rank in self.ranks)):
             lacking.append("not every rank reported a GPU and a driver")
         return lacking or ([] if self.passed else ["the self-test reported a failure"])
-
-    def _required_checks(self) -> Iterator[tuple[str, str]]:
-        if self.level == "cpu":
-            yield from (("cpu", name) for name in _ON_CPU)
-            return
-        yield from (("cuda", name) for name in _ON_GPU)
-        if self.level == "gpu":
-            # One GPU shards nothing, so two gloo ranks must cover that.
-            yield from (("cpu", name) for name in _NEEDING_PEERS)
 
 
 def find_result(output: str) -> Result | None:

@@ -12,6 +12,7 @@ from builder.oci.image import Image
 from builder.oci.layout import LocalStore
 from builder.oci.reference import Reference, parse_reference
 from builder.transports import import_image, open_image
+from builder.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -41,17 +42,17 @@ def subjects(matrix: Matrix, image: str | None, arch: str | None = None) -> list
     """`image` is a cell name or an image; None means every candidate."""
     if image is not None:
         return [named_subject(matrix, image, arch)]
-    built = [cell for cell in matrix.cells if has_candidate(matrix, cell)]
+    built = [cell for cell in matrix.cells if has_candidate(matrix.workspace, cell)]
     if not built:
         raise InputError("Nothing is built yet. Run `build-images build`, or name an image.")
-    return [candidate_subject(matrix, cell) for cell in built]
+    return [candidate_subject(matrix.workspace, cell) for cell in built]
 
 
 def named_subject(matrix: Matrix, name: str, arch: str | None = None) -> Subject:
     """`arch` chooses from a multi-platform image. By default it is arm64 only where every pool is."""
     cells = {cell.name: cell for cell in matrix.cells}
     if name in cells:
-        return candidate_subject(matrix, cells[name])
+        return candidate_subject(matrix.workspace, cells[name])
     if re.fullmatch(r"torch\d[\w.-]*", name):
         raise InputError(f"{matrix.path} has no cell '{name}'. {did_you_mean(name, cells)}")
     reference = parse_reference(name)
@@ -59,6 +60,6 @@ def named_subject(matrix: Matrix, name: str, arch: str | None = None) -> Subject
     return Subject(name, reference, open_image(reference, arch))
 
 
-def candidate_subject(matrix: Matrix, cell: Cell) -> Subject:
-    candidate = read_candidate(matrix, cell)
+def candidate_subject(workspace: Workspace, cell: Cell) -> Subject:
+    candidate = read_candidate(workspace, cell)
     return Subject(cell.name, parse_reference(candidate.location).at(candidate.digest))

@@ -12,10 +12,12 @@ from builder.export.sif import write_sif
 from builder.export.sqsh import write_sqsh
 from builder.files import PARTIAL_PREFIX, exclusive, file_sha256, partial_file
 from builder.hashing import fingerprint
-from builder.jobs.images import Format, Sidecar, file_name, sidecar_path
+from builder.jobs.images import FORMAT_OF, Format, Sidecar, file_name, shared_folder, sidecar_path
+from builder.matrix.pools import Pool
 from builder.matrix.schedulers import Compression
 from builder.oci.archive import archive_chunks
 from builder.oci.image import Image
+from builder.workspace import Workspace
 
 # A younger half-written file may be the work of another machine.
 _ABANDONED_SECONDS = 24 * 3600
@@ -25,6 +27,20 @@ _ABANDONED_SECONDS = 24 * 3600
 class Exported:
     path: Path
     sidecar: Sidecar
+
+
+def export_settings(
+    workspace: Workspace, pool: Pool | None, format: Format | None, folder: Path | None, compression: Compression | None
+) -> tuple[Format, Path, Compression | None]:
+    """The pool supplies the format, the folder and the compression wherever the user gave none."""
+    format = format or (FORMAT_OF[pool.settings.launcher] if pool else None)
+    if format is None:
+        raise InputError("Say what to write, with --format or --pool.")
+    if format == "docker-archive" and compression:
+        raise InputError("--compression is for sqsh and sif. An archive holds the layers as they are.")
+    if pool and format != "docker-archive":
+        return format, folder or shared_folder(workspace, pool), compression or pool.settings.slurm.compression
+    return format, folder or Path(), compression
 
 
 def export_image(

@@ -5,13 +5,13 @@ from typing import Literal
 
 from builder.documents import Document
 from builder.errors import InputError
-from builder.matrix.model import Matrix
 from builder.matrix.pools import Pool
 from builder.matrix.schedulers import SchedulerSection
 from builder.oci.image import Image
 from builder.oci.manifest import Digest, hex_of
 from builder.oci.reference import DOCKER_HUB, Reference
 from builder.rules.spellings import Launcher, Sha256
+from builder.workspace import Workspace
 
 Format = Literal["sqsh", "sif", "docker-archive"]
 
@@ -26,13 +26,12 @@ FORMAT_OF: dict[Launcher, Format] = {
 class Sidecar(Document):
     """Slurm jobs look for `"digest": "..."` and `"sha256": "..."` with grep, so those spellings must stay."""
 
-    # Of the image that the file was made from.
+    # The digest is that of the image that the file was made from, and the hash and size are the file's own.
     digest: Digest
     format: Format
-    # Of the file.
     sha256: Sha256
     size: int
-    # As it was asked for; None is the launcher's own.
+    # This is the compression that was asked for. None means the launcher's own.
     compression: str | None = None
 
 
@@ -44,8 +43,8 @@ def sidecar_path(file: Path) -> Path:
     return file.with_name(f"{file.name}.json")
 
 
-def shared_folder(matrix: Matrix, pool: Pool) -> Path:
-    return (matrix.workspace.folder / Path(pool.settings.slurm.folder).expanduser()).absolute()
+def shared_folder(workspace: Workspace, pool: Pool) -> Path:
+    return (workspace.folder / Path(pool.settings.slurm.folder).expanduser()).absolute()
 
 
 def scheduler_of(pool: Pool, launcher: Launcher) -> SchedulerSection:

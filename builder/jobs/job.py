@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from builder.matrix.pools import Pool
 from builder.matrix.schedulers import SchedulerSection
-from builder.rules.versions import numbers
+from builder.rules.versions import is_within, numbers
 
 Setting = TypeVar("Setting")
 
@@ -57,8 +57,7 @@ class Job:
         """The entry for the job's driver, or else for its branch, or else for a release of the branch it names."""
         if self.driver is None:
             return None
-        wanted = numbers(self.driver)
-        wider = [key for key in settings if wanted[: len(numbers(key))] == numbers(key)]
-        narrower = [key for key in settings if numbers(key)[: len(wanted)] == wanted]
+        wider = [key for key in settings if is_within(self.driver, key)]
+        narrower = [key for key in settings if is_within(key, self.driver)]
         key = max(wider or narrower, key=numbers, default=None)
         return None if key is None else settings[key]

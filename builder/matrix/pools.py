@@ -9,7 +9,7 @@ from builder.matrix.config import PoolSection
 from builder.rules.hardware import Gpu, Node, find_gpu
 from builder.rules.spellings import Arch, Level
 from builder.rules.tables import Tables
-from builder.rules.versions import major, numbers
+from builder.rules.versions import is_within, major, numbers
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Pool:
 
     @property
     def level(self) -> Level:
-        """The least that evidence must show."""
+        """The lowest level at which a run counts for this pool."""
         if self.settings.require:
             return self.settings.require
         return "multi-node" if self.settings.efa else "multi-gpu" if self.gpus > 1 else "gpu"
@@ -49,7 +49,7 @@ class Pool:
 @dataclass(frozen=True)
 class Target:
     pool: Pool
-    # A branch, or for a -compat cell a version.
+    # This is a branch, or for a -compat cell a whole version. `versions` holds the pool's drivers that it covers.
     driver: str
     versions: tuple[str, ...]
 
@@ -61,8 +61,7 @@ class Target:
         return [self.pool.node(driver) for driver in self.versions]
 
     def covers(self, driver: str) -> bool:
-        wanted = numbers(self.driver)
-        return numbers(driver)[: len(wanted)] == wanted
+        return is_within(driver, self.driver)
 
 
 def resolve_pool(name: str, settings: PoolSection, tables: Tables) -> Pool:

@@ -1,53 +1,69 @@
-"""Gather what the gate needs to know about an image."""
+"""Gather an image's facts and runs, and put them before the judge. No other module calls it.
+
+The facts come from the image's files, from its attachments, or for a cell that is not built from the plan.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
 
 from builder.audit import Audit, audit_image
-from builder.evidence.history import history_of
-from builder.evidence.record import Evidence, local_evidence
+from builder.evidence.folder import local_evidence
+from builder.evidence.record import Evidence
 from builder.evidence.subjects import Subject
-from builder.matrix.model import Matrix
-from builder.matrix.pools import Target
+from builder.judge.facts import AuditFindings, Conclusions, Facts, NodeFindings
+from builder.judge.standing import Standing, standing_of
 from builder.publish.attestation import Attestation, evidence_in
-from builder.publish.gate import Gate, has_compat
-from builder.rules.findings import Finding
+from builder.rules.policy import Policy
+from builder.rules.verdict import Stack
+from builder.workspace import Workspace
 
 
 @dataclass(frozen=True)
 class Assessment:
+    """An image that was judged from its files, with all that went into the answer."""
+
+    # No waiver has been applied to this audit, and `findings` holds what it found in the form that is stored.
     audit: Audit
+    findings: AuditFindings
     evidence: tuple[Evidence, ...]
-    gate: Gate
-
-    @property
-    def errors_everywhere(self) -> list[Finding]:
-        return _errors(self.audit.everywhere)
+    standing: Standing
 
 
-def assess(matrix: Matrix, subject: Subject, attestations: Sequence[Attestation] = ()) -> Assessment:
+def assess(
+    workspace: Workspace, policy: Policy, subject: Subject, attestations: Sequence[Attestation] = ()
+) -> Assessment:
     """Audit the image, and merge the work folder's evidence with what is already attached to it."""
-    digest = subject.image.digest
-    nodes = [node for target in matrix.targets(compat=False) for node in target.nodes]
-    audit = audit_image(subject.image, nodes, matrix.tables, matrix.config.waivers)
-    runs = {run.id: run for run in (*evidence_in(attestations), *local_evidence(matrix, digest))}
-    evidence = tuple(sorted(runs.values(), key=lambda run: (run.finished, run.id)))
-
-    def audit_error(target: Target) -> str | None:
-        errors = _errors([*audit.everywhere, *(finding for node in target.nodes for finding in audit.on_node[node])])
-        return f"{errors[0].rule}: {errors[0].message}" if errors else None
-
-    history = history_of(digest, evidence, exact_drivers=has_compat(audit.stack))
-    return Assessment(audit, evidence, Gate(matrix, subject.name, audit.stack, history, audit_error))
+    digest, audit = subject.image.digest, audit_image(subject.image, policy.nodes, policy.tables)
+    on_nodes = (NodeFindings(node=node, findings=tuple(found)) for node, found in audit.on_node.items())
+    findings = AuditFindings(everywhere=tuple(audit.everywhere), on_nodes=tuple(on_nodes))
+    facts = Facts(subject.name, digest, audit.stack, findings, _conclusions(attestations))
+    runs = _runs(attestations, local_evidence(workspace, digest))
+    return Assessment(audit, findings, runs, _judged(facts, runs, policy))
 
 
-def recorded_gate(matrix: Matrix, name: str, digest: str, attestations: Sequence[Attestation]) -> Gate:
-    """The gate for a published image, from its attachments alone."""
-    latest = attestations[-1]
-    blocked = {status.target: status.reason for status in latest.targets if status.state == "blocked"}
-    history = history_of(digest, evidence_in(attestations), exact_drivers=has_compat(latest.stack))
-    return Gate(matrix, name, latest.stack, history, lambda target: blocked.get(str(target)))
+def recorded_standing(
+    policy: Policy, name: str, digest: str, attestations: Sequence[Attestation], local: Sequence[Evidence] = ()
+) -> Standing:
+    """Judge a published image without reading a layer. `local` adds runs that may not be attached yet."""
+    facts = Facts(name, digest, attestations[-1].stack, earlier=_conclusions(attestations))
+    return _judged(facts, _runs(attestations, local), policy)
 
 
-def _errors(findings: Sequence[Finding]) -> list[Finding]:
-    return [finding for finding in findings if finding.severity == "error"]
+def planned_standing(policy: Policy, name: str, stack: Stack) -> Standing:
+    """Judge a cell that is not built, of which only the stack is known."""
+    return _judged(Facts(name, None, stack), (), policy)
+
+
+def _judged(facts: Facts, runs: Sequence[Evidence], policy: Policy) -> Standing:
+    return standing_of(facts, runs, policy, date.today())
+
+
+def _conclusions(attestations: Sequence[Attestation]) -> Conclusions:
+    return Conclusions(attestations[-1].findings, attestations[-1].targets) if attestations else Conclusions()
+
+
+def _runs(attestations: Sequence[Attestation], local: Sequence[Evidence]) -> tuple[Evidence, ...]:
+    """Each run appears once, and the oldest comes first."""
+    by_id = {run.id: run for run in (*evidence_in(attestations), *local)}
+    return tuple(by_id[key] for key in sorted(by_id, key=lambda key: (by_id[key].finished, key)))

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 from builder.documents import Document
 from builder.evidence.record import Evidence
+from builder.judge.facts import AuditFindings
+from builder.judge.status import TargetStatus
 from builder.oci.manifest import canonical_json, hex_of
 from builder.oci.referrers import attachments
 from builder.oci.store import Store
-from builder.publish.gate import TargetStatus
 from builder.rules.findings import Finding
 from builder.rules.verdict import Stack
 
@@ -17,16 +18,20 @@ PREDICATE_TYPE = "urn:build-images:evidence:v1"
 
 
 class Attestation(Document):
-    # Counts up for one digest, since a registry keeps attachments in no order.
+    OMITTED_WHEN_EMPTY = ("audit",)
+
+    # This counts up for one digest, since a registry keeps attachments in no order.
     sequence: int
-    # The values of the tag placeholders, so that a rollback moves the same tags.
+    # These are the values of the tag placeholders, so that a rollback moves the same tags.
     fields: dict[str, str]
     signed: bool
     stack: Stack | None
-    # Those that hold on every node.
+    # The findings that hold on every node and the targets are conclusions, made with the waivers of that day.
     findings: tuple[Finding, ...]
     targets: tuple[TargetStatus, ...]
     evidence: tuple[Evidence, ...]
+    # This is what the audit found before any waiver. Release 0.1.0 did not store it.
+    audit: AuditFindings | None = None
 
     def statement(self, repository: str, digest: str) -> bytes:
         subject = {"name": repository, "digest": {"sha256": hex_of(digest)}}
@@ -45,7 +50,7 @@ def attached(store: Store, digest: str) -> list[Attestation]:
 
 
 def attestations_in(statements: Iterable[bytes], digest: str) -> list[Attestation]:
-    """Ours about this digest, oldest first. Other tools attach in-toto statements too."""
+    """Pick out our statements about this digest, oldest first, since other tools attach in-toto statements too."""
     found = []
     for text in statements:
         try:

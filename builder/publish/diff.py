@@ -14,32 +14,33 @@ from builder.oci.referrers import attachments
 from builder.oci.store import Store
 from builder.publish.sbom import SBOM_MEDIA_TYPE, sbom
 from builder.publish.tags import published_cell
+from builder.rules.tables import Tables
 from builder.rules.versions import Change, changes_between
 
 
 @dataclass(frozen=True)
 class Difference:
-    # None when nothing is published yet.
+    # There is nothing to compare against when the cell is not published yet.
     against: str | None
     changes: list[Change]
 
 
-def diff_images(matrix: Matrix, new: Subject, old: Subject) -> Difference:
-    return Difference(old.name, changes_between(_packages(matrix, old.image), _packages(matrix, new.image)))
+def diff_images(tables: Tables, new: Subject, old: Subject) -> Difference:
+    return Difference(old.name, changes_between(_packages(tables, old.image), _packages(tables, new.image)))
 
 
 def diff_with_published(matrix: Matrix, candidate: Subject, repository: Reference) -> Difference:
     cell = next((cell for cell in matrix.all_cells if cell.name == candidate.name), None)
     if cell is None:
         raise InputError("This image is no cell, so say what to compare it with: --against IMAGE")
-    published = published_cell(matrix, cell, repository)
-    return diff_images(matrix, candidate, published) if published else Difference(None, [])
+    published = published_cell(matrix.workspace, matrix.config.publish.tags, cell, repository)
+    return diff_images(matrix.tables, candidate, published) if published else Difference(None, [])
 
 
-def _packages(matrix: Matrix, image: Image) -> dict[str, str]:
+def _packages(tables: Tables, image: Image) -> dict[str, str]:
     # An attached bill of materials saves pulling the layers.
     attached = attachments(image.source, image.digest, SBOM_MEDIA_TYPE) if isinstance(image.source, Store) else iter(())
-    document = next(attached, None) or sbom("", image.digest, audit_image(image, [], matrix.tables))
+    document = next(attached, None) or sbom("", image.digest, audit_image(image, [], tables))
     try:
         purls = [component["purl"] for component in json.loads(document)["components"] if "purl" in component]
     except (ValueError, KeyError, TypeError):

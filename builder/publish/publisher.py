@@ -8,23 +8,28 @@ from builder.cache import cache_dir
 from builder.errors import CheckFailed, InputError
 from builder.evidence.candidates import has_candidate, read_candidate
 from builder.evidence.record import Evidence
-from builder.evidence.subjects import Subject
+from builder.evidence.subjects import Subject, subjects
 from builder.files import exclusive
 from builder.hashing import fingerprint
+from builder.judge.status import TargetStatus, complete_pools
+from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
+from builder.matrix.policy import policy_of
 from builder.matrix.recipe import recipe_of
-from builder.oci.image import copy_image
+from builder.oci.image import Image, copy_image
 from builder.oci.manifest import digest_of
 from builder.oci.reference import Reference
 from builder.oci.referrers import attach
 from builder.oci.store import Store
+from builder.outcomes import Outcomes, for_each
 from builder.publish import cosign
-from builder.publish.assessment import Assessment, assess, recorded_gate
+from builder.publish.assessment import Assessment, assess, recorded_standing
 from builder.publish.attestation import STATEMENT_MEDIA_TYPE, Attestation, attached
-from builder.publish.gate import TargetStatus, complete_pools
 from builder.publish.sbom import SBOM_MEDIA_TYPE, sbom
 from builder.publish.tags import Tag, cell_fields, check_templates, earned_tags
 from builder.publish.veto import veto
+from builder.rules.policy import Policy
+from builder.rules.verdict import Stack
 from builder.transports import open_store
 from builder.wheels.lockfile import read_lock
 
@@ -41,7 +46,7 @@ class Move:
 @dataclass(frozen=True)
 class Publication:
     image: Reference
-    # Why it earns no tag at all.
+    # These are the reasons why it earns no tag at all.
     refusals: list[str]
     run: Evidence | None
     failed_runs: list[Evidence]
@@ -49,8 +54,10 @@ class Publication:
     moves: list[Move] = field(default_factory=list)
 
     @property
-    def is_clean(self) -> bool:
+    def is_success(self) -> bool:
         return not (self.refusals or self.failed_runs or any(move.action == "hold" for move in self.moves))
+
+    is_clean = is_success
 
 
 @dataclass
@@ -61,12 +68,21 @@ class Publisher:
     dry_run: bool = False
     allow_narrowing: bool = False
     _store: Store = field(init=False)
+    _policy: Policy = field(init=False)
 
     def __post_init__(self) -> None:
         check_templates(self.matrix)
         if self.matrix.config.publish.sign is not None:
             cosign.require_cosign(self.repository)
-        self._store = open_store(self.repository)
+        self._store, self._policy = open_store(self.repository), policy_of(self.matrix)
+
+    def publish_all(self, image: str | None = None, name: str | None = None) -> Outcomes[Publication]:
+        """Publish the image that is named, or else every candidate."""
+        chosen = subjects(self.matrix, image)
+        unbuilt = {cell.name for cell in self.matrix.cells} - {subject.name for subject in chosen}
+        if image is None and unbuilt:
+            progress.warn(f"Not built, so not published: {', '.join(sorted(unbuilt))}")
+        return for_each(chosen, lambda subject: self.publish(subject, name))
 
     def publish(self, subject: Subject, name: str | None = None) -> Publication:
         """`name` stands for {cell} in the tags of an image that is no cell of the matrix."""
@@ -79,43 +95,39 @@ class Publisher:
         digest = subject.image.digest
         # Only the destination's attachments count: anyone can write evidence into a registry of their own.
         earlier = attached(self._store, digest)
-        assessment = assess(self.matrix, subject, earlier)
-        gate, fields = assessment.gate, self._fields(subject, name, earlier, assessment)
-        run, targets = gate.earning_run(self.cpu), gate.statuses(earlier[-1].targets if earlier else ())
-        refusals = [f"{error.rule}: {error.message}" for error in assessment.errors_everywhere]
-        if not refusals:
-            refusals = list(filter(None, [veto(self.matrix, subject) if run else gate.why_none_earns(self.cpu)]))
-        tags = [] if refusals else earned_tags(self.matrix, fields, digest, complete_pools(gate.statuses()), self.cpu)
+        workspace, settings = self.matrix.workspace, self.matrix.config.publish
+        assessment = assess(workspace, self._policy, subject, earlier)
+        standing, targets = assessment.standing, assessment.standing.all_targets
+        fields = self._fields(subject, name, earlier, standing.stack)
+        refusals = standing.refusals(self.cpu)
+        if not refusals and (vetoed := veto(workspace, settings.veto, subject)):
+            refusals = [vetoed]
+        pools = complete_pools(standing.targets)
+        tags = [] if refusals else earned_tags(workspace, settings.tags, fields, digest, pools, self.cpu)
         moves = [self._move(tag, digest, targets) for tag in tags]
         # News about an image that is already out is attached even when it is bad.
         if not self.dry_run and (moves or earlier):
             progress.say(f"Publishing {subject.name}")
             copy_image(subject.image, self._store)
-            self._attach(subject, fields, assessment, targets, earlier)
+            self._attach(subject.image, fields, assessment, earlier)
             for move in moves:
                 if move.action in ("create", "move"):
                     self._store.put_manifest(subject.image.manifest_bytes, move.tag.name)
-        return Publication(self.repository.at(digest), refusals, run, list(gate.history.failures), targets, moves)
+        run, failures = standing.earning_run(self.cpu), list(standing.history.failures)
+        return Publication(self.repository.at(digest), refusals, run, failures, targets, moves)
 
     def _fields(
-        self, subject: Subject, name: str | None, earlier: list[Attestation], assessment: Assessment
+        self, subject: Subject, name: str | None, earlier: list[Attestation], stack: Stack | None
     ) -> dict[str, str]:
-        # Never from labels: an image built FROM one of ours inherits them, and must not take its tags.
+        # They never come from labels: an image built FROM one of ours inherits those, and must not take its tags.
         if name is None:
             for cell in self.matrix.all_cells:
-                if cell.name == subject.name and has_candidate(self.matrix, cell):
-                    lock = read_lock(self.matrix.workspace, cell)
-                    if lock and (
-                        lock.stale_settings(recipe_of(cell)) or lock.hash != read_candidate(self.matrix, cell).lock_hash
-                    ):
-                        raise CheckFailed(
-                            f"It was built from an older lock. Run: build-images build --only {cell.name}"
-                        )
+                if cell.name == subject.name and has_candidate(self.matrix.workspace, cell):
+                    _refuse_stale_candidate(self.matrix, cell)
                     return cell_fields(cell)
             if earlier:
                 return earlier[-1].fields
             raise InputError("This image is no candidate, so say what its tags should be called: --name NAME")
-        stack = assessment.audit.stack
         versions = {"torch": stack.torch, "cuda": stack.cuda, "nccl": stack.nccl} if stack else {}
         return {"cell": name} | {key: value.partition("+")[0] for key, value in versions.items() if value}
 
@@ -135,28 +147,23 @@ class Publisher:
         attestations = [] if self.cpu else attached(self._store, previous)
         if not attestations:
             return []
-        # Both as it was recorded and as it is judged today: a stricter rule must not hide a loss.
-        before = [*attestations[-1].targets, *recorded_gate(self.matrix, tag.name, previous, attestations).statuses()]
+        today = recorded_standing(self._policy, tag.name, previous, attestations)
+        # What was recorded counts too, since a rule that is stricter today must not hide a loss.
+        before = [*attestations[-1].targets, *today.targets]
         had = {status.target for status in before if status.state == "tested" and tag.pool in (None, status.pool)}
         return sorted(had - {status.target for status in targets if status.state == "tested"})
 
-    def _attach(
-        self,
-        subject: Subject,
-        fields: dict[str, str],
-        assessment: Assessment,
-        targets: list[TargetStatus],
-        earlier: list[Attestation],
-    ) -> None:
-        image, signing = subject.image, self.matrix.config.publish.sign
+    def _attach(self, image: Image, fields: dict[str, str], assessment: Assessment, earlier: list[Attestation]) -> None:
+        standing, signing = assessment.standing, self.matrix.config.publish.sign
         attestation = Attestation(
             sequence=earlier[-1].sequence if earlier else 0,
             fields=fields,
             signed=signing is not None,
-            stack=assessment.audit.stack,
-            findings=tuple(assessment.audit.everywhere),
-            targets=tuple(status.model_copy(update={"command": None}) for status in targets),
+            stack=standing.stack,
+            findings=tuple(standing.findings),
+            targets=tuple(status.model_copy(update={"command": None}) for status in standing.all_targets),
             evidence=assessment.evidence,
+            audit=assessment.findings,
         )
         attach(self._store, image, SBOM_MEDIA_TYPE, sbom(fields["cell"], image.digest, assessment.audit))
         if earlier and attestation.to_json() == earlier[-1].to_json():
@@ -167,3 +174,9 @@ class Publisher:
             cosign.sign(self.repository.at(image.digest), attestation, signing, self.matrix.workspace.folder)
         repository = self.repository.location if self.repository.transport == "registry" else fields["cell"]
         attach(self._store, image, STATEMENT_MEDIA_TYPE, attestation.statement(repository, image.digest))
+
+
+def _refuse_stale_candidate(matrix: Matrix, cell: Cell) -> None:
+    lock = read_lock(matrix.workspace, cell)
+    if lock and (lock.stale_settings(recipe_of(cell)) or lock.hash != read_candidate(matrix.workspace, cell).lock_hash):
+        raise CheckFailed(f"It was built from an older lock. Run: build-images build --only {cell.name}")

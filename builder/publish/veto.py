@@ -1,20 +1,20 @@
 """The team's own command, such as a scanner, which can refuse a digest."""
 
 import subprocess
+from collections.abc import Sequence
 
 from builder import progress
 from builder.cache import scratch_folder
 from builder.errors import EnvironmentFault
 from builder.evidence.subjects import Subject
-from builder.matrix.model import Matrix
 from builder.network import redact
 from builder.oci.image import copy_image
 from builder.oci.layout import Layout
+from builder.workspace import Workspace
 
 
-def veto(matrix: Matrix, subject: Subject) -> str | None:
+def veto(workspace: Workspace, template: Sequence[str], subject: Subject) -> str | None:
     """Why the command refuses the image, or None."""
-    template = matrix.config.publish.veto
     if not template:
         return None
     with scratch_folder() as layout:
@@ -33,7 +33,7 @@ def veto(matrix: Matrix, subject: Subject) -> str | None:
         try:
             done = subprocess.run(
                 command,
-                cwd=matrix.workspace.folder,
+                cwd=workspace.folder,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

@@ -6,22 +6,24 @@ from builder import progress
 from builder.documents import Record
 from builder.errors import InputError
 from builder.evidence.candidates import has_candidate
-from builder.evidence.history import History
 from builder.evidence.record import Evidence
-from builder.evidence.subjects import Subject, candidate_subject
+from builder.evidence.subjects import candidate_subject
+from builder.judge.status import TargetStatus
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
+from builder.matrix.policy import policy_of
 from builder.oci.image import Image
 from builder.oci.reference import Reference
 from builder.oci.store import Store
 from builder.plan import known_stack
-from builder.publish.assessment import Assessment, assess, recorded_gate
+from builder.publish.assessment import Assessment, assess, planned_standing, recorded_standing
 from builder.publish.attestation import attached
-from builder.publish.gate import Gate, TargetStatus
 from builder.publish.tags import cell_fields, earned_tags, published_cell
-from builder.rules.findings import Finding
+from builder.rules.findings import Finding, errors_among
+from builder.rules.policy import Policy
 from builder.rules.versions import major
 from builder.transports import open_store
+from builder.workspace import Workspace
 
 Mark = Literal["tested", "predicted", "unknown", "failing", "cannot run"]
 
@@ -62,7 +64,7 @@ class CellReport(Record):
     def standing(self) -> str:
         if self.digest is None:
             return "not built"
-        if not all(run.passed for run in self.runs) or any(finding.severity == "error" for finding in self.findings):
+        if not all(run.passed for run in self.runs) or errors_among(self.findings):
             return "failing"
         if not self.runs:
             return "not tested"
@@ -84,71 +86,67 @@ class Report(Record):
 
 
 def gather(matrix: Matrix, repository: Reference) -> Report:
-    store = open_store(repository)
+    store, policy = open_store(repository), policy_of(matrix)
     columns = [
-        Column(
-            pool=target.pool.name,
-            branch=major(target.driver),
-            gpu=str(target.pool.gpu),
-            launcher=target.pool.settings.launcher,
-        )
-        for target in matrix.targets(compat=False)
+        Column(pool=place.pool, branch=major(place.driver), gpu=str(place.gpu), launcher=place.launcher)
+        for place in policy.places_by_branch
     ]
     return Report(
         repository=str(repository),
         in_registry=repository.transport == "registry",
         columns=tuple(columns),
-        cells=tuple(_cell_report(matrix, cell, repository, store) for cell in matrix.cells),
+        cells=tuple(_cell_report(matrix, policy, cell, repository, store) for cell in matrix.cells),
     )
 
 
-def _cell_report(matrix: Matrix, cell: Cell, repository: Reference, store: Store) -> CellReport:
-    if candidate := _assessed_candidate(matrix, cell, store):
-        subject, assessment = candidate
-        image, gate, audit = subject.image, assessment.gate, assessment.audit
+def _cell_report(matrix: Matrix, policy: Policy, cell: Cell, repository: Reference, store: Store) -> CellReport:
+    workspace, templates = matrix.workspace, matrix.config.publish.tags
+    notes: list[Finding] = []
+    if candidate := _assessed_candidate(workspace, policy, cell, store):
+        image, assessment = candidate
+        standing, on_nodes = assessment.standing, assessment.audit.under(policy.waivers).on_node.values()
         # An error on one node shows in that node's square instead.
-        notes = (found for on_node in audit.on_node.values() for found in on_node if found.severity != "error")
-        findings = [*audit.everywhere, *dict.fromkeys(notes)]
-    elif (current := published_cell(matrix, cell, repository)) and (records := attached(store, current.image.digest)):
-        image, gate = current.image, recorded_gate(matrix, cell.name, current.image.digest, records)
-        findings = list(records[-1].findings)
+        notes = list(dict.fromkeys(found for on_node in on_nodes for found in on_node if found.severity != "error"))
+    elif (live := published_cell(workspace, templates, cell, repository)) and (
+        attestations := attached(store, live.image.digest)
+    ):
+        image, standing = live.image, recorded_standing(policy, cell.name, live.image.digest, attestations)
     else:
-        gate = Gate(matrix, cell.name, known_stack(matrix, cell)[0], History((), ()), lambda _: None)
-        return CellReport(name=cell.name, squares=_squares(gate))
-    tags = _tags_of(matrix, cell, image.digest)
+        standing = planned_standing(policy, cell.name, known_stack(matrix, cell)[0])
+        return CellReport(name=cell.name, squares=tuple(map(_square, standing.targets)))
+    failures = standing.history.failures
+    tags = [
+        tag.name
+        for cpu in (False, True)
+        for tag in earned_tags(workspace, templates, cell_fields(cell), image.digest, policy.pools, cpu)
+    ]
     return CellReport(
         name=cell.name,
         digest=image.digest,
-        squares=_squares(gate),
-        runs=(*gate.history.failures, *gate.standing.passes),
-        findings=(*findings, *(found for run in gate.history.failures for found in run.findings())),
+        squares=tuple(map(_square, standing.targets)),
+        runs=(*failures, *standing.history.passes),
+        findings=(*standing.findings, *notes, *(found for run in failures for found in run.findings())),
         layers=_layers(image),
         published=tuple(str(repository.tagged(tag)) for tag in tags if store.get_manifest(tag) == image.manifest_bytes),
     )
 
 
-def _assessed_candidate(matrix: Matrix, cell: Cell, store: Store) -> tuple[Subject, Assessment] | None:
+def _assessed_candidate(
+    workspace: Workspace, policy: Policy, cell: Cell, store: Store
+) -> tuple[Image, Assessment] | None:
+    if not has_candidate(workspace, cell):
+        return None
     try:
-        subject = candidate_subject(matrix, cell) if has_candidate(matrix, cell) else None
-        return (subject, assess(matrix, subject, attached(store, subject.image.digest))) if subject else None
+        subject = candidate_subject(workspace, cell)
+        return subject.image, assess(workspace, policy, subject, attached(store, subject.image.digest))
     except InputError as error:
         progress.warn(str(error))
         return None
 
 
-def _squares(gate: Gate) -> tuple[Square, ...]:
-    return tuple(
-        Square(
-            status=status,
-            mark=_MARKS.get(status.state) or ("unknown" if status.predicted == "unknown" else "predicted"),
-        )
-        for status in gate.statuses()
-    )
-
-
-def _tags_of(matrix: Matrix, cell: Cell, digest: str) -> list[str]:
-    pools = [pool.name for pool in matrix.pools]
-    return [tag.name for cpu in (False, True) for tag in earned_tags(matrix, cell_fields(cell), digest, pools, cpu)]
+def _square(status: TargetStatus) -> Square:
+    mark = _MARKS.get(status.state) or ("unknown" if status.predicted == "unknown" else "predicted")
+    return Square(status=status, mark=mark)
 
 
 def _layers(image: Image) -> tuple[LayerRow, ...]:

@@ -1,8 +1,9 @@
 """Findings, and the catalogue of rules that `plan`, `audit`, `test` and `explain` share."""
 
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from builder import toml
 from builder.documents import Record
@@ -42,3 +43,11 @@ def finding(
     """What was seen, with the rule's own owner and fix unless the case has better ones."""
     entry = catalogue()[rule]
     return Finding(rule=rule, severity=severity, owner=owner or entry.owner, message=message, fix=fix or entry.fix)
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda found: get_args(Severity).index(found.severity))
+
+
+def errors_among(findings: Iterable[Finding]) -> list[Finding]:
+    return [found for found in findings if found.severity == "error"]

@@ -28,6 +28,11 @@ def is_older(version: str, other: str) -> bool:
     return numbers(version)[:shared] < numbers(other)[:shared]
 
 
+def is_within(version: str, series: str) -> bool:
+    """Whether the version starts with the numbers of the series, as 580.95.05 does with 580 and with itself."""
+    return numbers(version)[: len(numbers(series))] == numbers(series)
+
+
 def same_driver(one: str, other: str, exact: bool) -> bool:
     """Of one branch, or with `exact` of one version as far as both say."""
     return not (is_older(one, other) or is_older(other, one)) if exact else major(one) == major(other)

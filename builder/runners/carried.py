@@ -10,14 +10,15 @@ from builder.jobs.images import name_for_nodes
 from builder.jobs.kubernetes import kubernetes_file
 from builder.jobs.slurm import LOG_FILE, OUTPUT_FILE, slurm_script
 from builder.matrix.config import PoolSection, SelftestSection
-from builder.matrix.model import Matrix
 from builder.matrix.pools import resolve_pool
 from builder.oci.manifest import Digest
 from builder.rules.spellings import Launcher
+from builder.rules.tables import Tables
 from builder.runners import kubernetes, slurm
 from builder.runners.cluster import ClusterTest, Export
 from builder.runners.request import Request
 from builder.runners.selftest import Tested, record_run
+from builder.workspace import Workspace
 
 _RECORD, _INSTRUCTIONS, _SCRIPT = "job.json", "README.txt", "run.sh"
 
@@ -82,20 +83,21 @@ def emit_job(test: ClusterTest, subject: Subject, folder: Path, export: Export) 
     return instructions
 
 
-def collect_job(matrix: Matrix, folder: Path) -> tuple[str, Tested]:
-    """The image's name, and its run."""
+def collect_job(workspace: Workspace, tables: Tables, folder: Path) -> tuple[str, Tested]:
+    """Write the evidence of a job that has been carried back, and return the image's name with its run."""
     if not (folder / _RECORD).is_file():
         raise InputError(f"{folder} has no {_RECORD}, so `test --emit-job` did not write it.")
     emitted = EmittedJob.read(folder / _RECORD)
-    pool = resolve_pool(emitted.pool, emitted.pool_settings, matrix.tables)
+    pool = resolve_pool(emitted.pool, emitted.pool_settings, tables)
     request = Request(emitted.selftest, emitted.cpu, pool, emitted.nodes, driver=emitted.driver)
     if emitted.launcher == "kubernetes":
         digests = (emitted.digest, emitted.config_digest)
         observation = kubernetes.read_carried_output(folder, emitted.name, digests, emitted.cpu)
     else:
-        job = ClusterTest(matrix, emitted.launcher, request).job(emitted.name, emitted.digest)
+        job = ClusterTest(workspace, emitted.launcher, request).job(emitted.name, emitted.digest)
         observation = slurm.read_output(folder, job)
-    return emitted.image, record_run(matrix, emitted.image, emitted.digest, emitted.launcher, request, observation)
+    tested = record_run(workspace, emitted.image, emitted.digest, emitted.launcher, request, observation)
+    return emitted.image, tested
 
 
 def _name_inside(test: ClusterTest, subject: Subject) -> str:

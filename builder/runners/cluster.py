@@ -12,7 +12,6 @@ from builder.evidence.subjects import Subject
 from builder.jobs.images import name_for_nodes, pulls_from_registry, scheduler_of, shared_folder
 from builder.jobs.job import Job
 from builder.jobs.slurm import slurm_script
-from builder.matrix.model import Matrix
 from builder.matrix.pools import Pool
 from builder.oci.image import Image
 from builder.oci.reference import Reference
@@ -21,19 +20,22 @@ from builder.runners.kubernetes import run_on_kubernetes
 from builder.runners.request import GRACE_SECONDS, Request
 from builder.runners.selftest import Tested, record_run
 from builder.runners.slurm import require_slurm, run_on_slurm
+from builder.workspace import Workspace
 
-# Writes the image into a folder in the launcher's format, and returns the file.
+# This function writes the image into a folder in the launcher's format, and returns the file.
 Export = Callable[[Image, Path], Path]
 
-# What a Slurm job gets for checking and unpacking its image. More would only keep it in the queue.
+# A Slurm job gets this long for checking and unpacking its image. More would only keep it in the queue.
 _UNPACK_SECONDS = 600
 
 
 @dataclass(frozen=True)
 class ClusterTest:
-    matrix: Matrix
+    workspace: Workspace
     launcher: Launcher
     request: Request
+    # An image that is in no registry is copied here, for nodes that pull.
+    staging: Reference | None = None
 
     @property
     def pool(self) -> Pool:
@@ -53,12 +55,12 @@ class ClusterTest:
             observation = run_on_kubernetes(job, self._pullable(subject), digests, self.start_timeout)
         else:
             require_slurm()
-            folder = shared_folder(self.matrix, self.pool)
+            folder = shared_folder(self.workspace, self.pool)
             source = self._pullable(subject) if pulls_from_registry(self.pool, self.launcher) else export(image, folder)
             observation = run_on_slurm(job, slurm_script(job, self.launcher, source), folder, self.start_timeout)
         # Runs are ordered by their times, so this machine's clock is better than the cluster's.
         observation = replace(observation, finished=None)
-        return record_run(self.matrix, subject.name, image.digest, self.launcher, self.request, observation)
+        return record_run(self.workspace, subject.name, image.digest, self.launcher, self.request, observation)
 
     def new_job(self, image: Image) -> Job:
         if image.config.architecture != self.pool.arch:
@@ -80,11 +82,6 @@ class ClusterTest:
             seconds=to_start + request.settings.deadline + GRACE_SECONDS,
         )
 
-    @property
-    def staging(self) -> Reference | None:
-        staging = self.matrix.config.publish.staging
-        return self.matrix.workspace.repository(staging) if staging else None
-
     def _pullable(self, subject: Subject) -> str:
         image, home = subject.image, subject.reference
         if home.transport != "registry" and self.staging and self.staging.transport == "registry":
@@ -94,6 +91,6 @@ class ClusterTest:
         if name is None:
             raise InputError(
                 f"It is only on this machine, and the nodes of {self.pool.name} pull from a registry. "
-                f'Set staging = "REGISTRY/NAME" under [publish] in {self.matrix.path}, and it is copied there.'
+                f'Set staging = "REGISTRY/NAME" under [publish] in {self.workspace.path}, and it is copied there.'
             )
         return name

@@ -6,17 +6,20 @@ from pathlib import Path
 
 from builder import progress
 from builder.engine.protocol import Engine
+from builder.evidence.folder import evidence_path
 from builder.evidence.junit import junit_xml
-from builder.evidence.record import Evidence, evidence_path, user_checks_of
+from builder.evidence.record import Evidence
 from builder.evidence.result import Result, find_result
 from builder.evidence.subjects import Subject
 from builder.files import write_atomically
 from builder.matrix.model import Matrix
+from builder.matrix.policy import user_checks_of
 from builder.network import redact
 from builder.rules.spellings import Launcher
 from builder.rules.versions import numbers
 from builder.runners.local import run_locally
 from builder.runners.request import Observation, Request
+from builder.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,11 @@ def run_selftest(matrix: Matrix, subject: Subject, request: Request, engine: Eng
     subject = subject.with_manifest()
     progress.say(f"Testing {subject.name} on {'the CPU' if request.cpu else 'GPUs'}")
     observation = run_locally(engine, subject.image, request)
-    return record_run(matrix, subject.name, subject.image.digest, engine.launcher, request, observation)
+    return record_run(matrix.workspace, subject.name, subject.image.digest, engine.launcher, request, observation)
 
 
 def record_run(
-    matrix: Matrix, name: str, digest: str, launcher: Launcher, request: Request, observation: Observation
+    workspace: Workspace, name: str, digest: str, launcher: Launcher, request: Request, observation: Observation
 ) -> Tested:
     result = find_result(observation.stdout)
     evidence = Evidence(
@@ -53,7 +56,7 @@ def record_run(
         result=result and result.without_user_text(),
         failure=_failure(observation, result),
     )
-    path, log = evidence_path(matrix, evidence), redact(observation.stderr)
+    path, log = evidence_path(workspace, evidence), redact(observation.stderr)
     write_atomically(path.with_suffix(".log"), log)
     write_atomically(path.with_suffix(".xml"), junit_xml(name, evidence))
     evidence.write(path)

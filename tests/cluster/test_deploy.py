@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from builder.evidence.record import evidence_path
+from builder.evidence.folder import evidence_path
 from builder.jobs.job import Job
 from builder.jobs.programs import torchrun_arguments
 from builder.jobs.yaml_text import to_yaml
@@ -34,7 +34,7 @@ def image(tmp_path):
 def record(image):
     def write(**run):
         evidence = make_evidence(image.digest, **{"launcher": "kubernetes", "level": "multi-gpu"} | run)
-        evidence.write(evidence_path(load_matrix(), evidence))
+        evidence.write(evidence_path(load_matrix().workspace, evidence))
 
     return write
 
@@ -141,7 +141,7 @@ def test_settings_that_changed_since_the_test_get_a_warning(cli, write_pool, ima
     write_pool(launcher="enroot")
     passed = make_evidence(image.digest, "enroot", level="multi-gpu")
     passed = passed.model_copy(update={"job_settings": load_matrix().pool("p").job_settings})
-    passed.write(evidence_path(load_matrix(), passed))
+    passed.write(evidence_path(load_matrix().workspace, passed))
     deploy = ("deploy", "slurm", "oci:image", "--pool", "p", "--cpu", "--", "a.py")
     assert "differ" not in cli(*deploy).err
     write_pool(launcher="enroot", slurm={"options": ["--gres=gpu:4"]})

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import pytest
 
 from builder.evidence.candidates import Candidate, save_candidate
-from builder.evidence.record import evidence_path
+from builder.evidence.folder import evidence_path
 from builder.oci.image import find_image
 from builder.oci.layout import LocalStore, is_attachment_tag
 from builder.transports import open_store
@@ -21,12 +21,12 @@ class Shop:
     def build(self, version="1", cell=CELL, files=None, **options):
         image = torch_image({"/version": version.encode(), **(files or {})}, **options)
         candidate = Candidate(cell=cell, digest=image.digest, lock_hash="", location=str(LocalStore()))
-        save_candidate(self.project.matrix, candidate)
+        save_candidate(self.project.matrix.workspace, candidate)
         return image
 
     def test(self, image, *arguments, **options):
         evidence = make_evidence(getattr(image, "digest", image), *arguments, **options)
-        evidence.write(evidence_path(self.project.matrix, evidence))
+        evidence.write(evidence_path(self.project.matrix.workspace, evidence))
 
     def tags(self):
         matrix = self.project.matrix

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from builder.evidence.history import history_of
-from builder.evidence.record import user_checks_of
+from builder.judge.history import history_of
+from builder.matrix.policy import user_checks_of
 from builder.oci.layout import LocalStore
 from tests.support.projects import CELL
 from tests.support.results import H100, make_evidence

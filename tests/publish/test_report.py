@@ -3,7 +3,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from builder.evidence.record import evidence_path
+from builder.evidence.folder import evidence_path
 from tests.support.projects import CELL
 from tests.support.results import H100, make_evidence
 
@@ -38,7 +38,7 @@ def test_tested_predicted_and_failing_are_apart_with_or_without_the_work_folder(
 @pytest.mark.parametrize("form", [[], ["--markdown"]])
 def test_it_shows_the_details_and_keeps_hostile_text_as_text(cli, shop, released, form):
     crash = make_evidence(released.digest, "enroot", failure=HOSTILE)
-    crash.write(evidence_path(shop.project.matrix, crash))
+    crash.write(evidence_path(shop.project.matrix.workspace, crash))
     cli("report", "--output", "page", *form)
     source, tags, texts = (shop.project.folder / "page").read_text(), set(), []
     parser = HTMLParser()

@@ -10,12 +10,12 @@ from builder.rules.versions import numbers, same_driver
 
 @dataclass(frozen=True)
 class History:
-    # Passes that no later run contradicted, and failures that no later run replaced. Newest first.
+    # These are the passes that no later run contradicted, and the failures that none cleared, each newest first.
     passes: tuple[Evidence, ...]
     failures: tuple[Evidence, ...]
 
 
-def history_of(digest: str, evidence: Iterable[Evidence], *, exact_drivers: bool) -> History:
+def history_of(digest: str | None, evidence: Iterable[Evidence], *, exact_drivers: bool) -> History:
     """With cuda-compat, each driver version is a place of its own; without, each branch."""
     runs = list({run.id: run for run in evidence if run.digest == digest}.values())
     runs.sort(key=lambda run: run.finished, reverse=True)

@@ -1,0 +1,144 @@
+"""The deploy step: write a training job, for an image that is validated on the pool."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from builder import progress
+from builder.errors import CheckFailed, InputError
+from builder.evidence.folder import local_evidence
+from builder.evidence.subjects import Subject, named_subject
+from builder.jobs.images import FORMAT_OF, file_name, name_for_nodes, pulls_from_registry, shared_folder, sidecar_path
+from builder.jobs.job import Job
+from builder.jobs.kubernetes import kubernetes_file
+from builder.jobs.slurm import slurm_script
+from builder.judge.standing import Standing
+from builder.matrix.model import Matrix
+from builder.matrix.policy import policy_of
+from builder.matrix.pools import Pool
+from builder.oci.reference import Reference
+from builder.publish.assessment import assess, recorded_standing
+from builder.publish.attestation import attached
+from builder.rules.policy import Policy
+from builder.rules.versions import same_driver
+from builder.runners.request import Request
+from builder.transports import open_store
+from builder.workspace import Workspace
+
+LAUNCHERS_OF_SCHEDULER = {"kubernetes": ("kubernetes",), "slurm": ("enroot", "apptainer")}
+
+
+@dataclass(frozen=True)
+class Training:
+    """The job as the user asks for it."""
+
+    name: str
+    command: tuple[str, ...]
+    pool: Pool
+    nodes: int = 1
+    # With a driver or a branch, the job runs only on those nodes, and only they need to be validated.
+    driver: str | None = None
+    workdir: str | None = None
+    preflight: bool = False
+    cpu: bool = False
+
+
+@dataclass(frozen=True)
+class Deployment:
+    digest: str
+    # The job names its image by this: a name in a registry, or the path of a file.
+    source: str
+    is_validated: bool
+    text: str
+
+
+def deploy_image(
+    matrix: Matrix, scheduler: str, image: str, training: Training, *, allow_unvalidated: bool = False
+) -> Deployment:
+    """A refusal is an error, so that no job file comes of it."""
+    pool, launcher = training.pool, training.pool.settings.launcher
+    if launcher not in LAUNCHERS_OF_SCHEDULER[scheduler]:
+        wanted = " or ".join(LAUNCHERS_OF_SCHEDULER[scheduler])
+        raise InputError(
+            f"{pool.name} has the launcher {launcher}, not {wanted}. Set launcher under [pools.{pool.name}]."
+        )
+    subject = named_subject(matrix, image, pool.arch).with_manifest()
+    home = _home(matrix, subject)
+    standing = _standing(matrix.workspace, policy_of(matrix), subject, home)
+    if gaps := _gaps(standing, subject, pool, training.driver):
+        complaint = "\n  ".join([f"{image} is not validated for {pool.name}.", *gaps])
+        if not allow_unvalidated:
+            raise CheckFailed(f"{complaint}\nTo deploy it regardless, pass --allow-unvalidated.")
+        progress.warn(complaint)
+    elif standing and _passed_with_other_settings(standing, pool):
+        progress.warn(f"The job settings of {pool.name} differ from those that the image passed with. Test it again.")
+
+    preflight = Request(matrix.config.selftest, training.cpu, pool, training.nodes)
+    job = Job(
+        training.name,
+        subject.image.digest,
+        pool,
+        training.nodes,
+        training.cpu,
+        training.driver,
+        selftest=tuple(preflight.selftest_arguments()) if training.preflight else None,
+        command=training.command,
+        workdir=training.workdir,
+    )
+    source = _source(matrix.workspace, subject, home, pool)
+    text = kubernetes_file(job, str(source)) if scheduler == "kubernetes" else slurm_script(job, launcher, source)
+    return Deployment(job.digest, str(source), not gaps, text)
+
+
+def _home(matrix: Matrix, subject: Subject) -> Reference:
+    """A candidate that has been published is taken from there, since staging does not last."""
+    if any(cell.name == subject.name for cell in matrix.cells):
+        published = matrix.workspace.repository(matrix.config.publish.repository)
+        is_as_reachable = published.transport == "registry" or subject.reference.transport != "registry"
+        if is_as_reachable and open_store(published).get_manifest(subject.image.digest):
+            return published
+    return subject.reference
+
+
+def _standing(workspace: Workspace, policy: Policy, subject: Subject, home: Reference) -> Standing | None:
+    """Judge the runs that are attached and those in the work folder. An image with neither has no standing."""
+    digest = subject.image.digest
+    attestations, local = attached(open_store(home), digest), local_evidence(workspace, digest)
+    if attestations:
+        return recorded_standing(policy, subject.name, digest, attestations, local)
+    return assess(workspace, policy, subject).standing if local else None
+
+
+def _gaps(standing: Standing | None, subject: Subject, pool: Pool, driver: str | None) -> list[str]:
+    if standing is None:
+        return [f"It has no evidence. Run: build-images test {subject.name} --pool {pool.name}"]
+    targets = [status for status in standing.targets if status.pool == pool.name]
+    if driver:
+        targets = [it for it in targets if same_driver(it.driver, driver, exact=True)]
+    if not targets:
+        return [f"The pool has no driver {driver}."]
+    return [
+        f"{status.target} {status.state}: {status.reason}" + (f". Run: {status.command}" if status.command else "")
+        for status in targets
+        if status.state != "tested"
+    ]
+
+
+def _passed_with_other_settings(standing: Standing, pool: Pool) -> bool:
+    counting = {status.run for status in standing.targets if status.pool == pool.name}
+    runs = (run for run in standing.history.passes if run.id in counting)
+    return any(run.job_settings not in (None, pool.job_settings) for run in runs)
+
+
+def _source(workspace: Workspace, subject: Subject, home: Reference, pool: Pool) -> Path | str:
+    launcher = pool.settings.launcher
+    if pulls_from_registry(pool, launcher):
+        name = name_for_nodes(subject.image, home, pool, launcher)
+        if name is None:
+            raise InputError(
+                f"The nodes of {pool.name} pull from a registry, and {subject.name} is in none. Publish it."
+            )
+        return name
+    path = shared_folder(workspace, pool) / file_name(subject.image.digest, FORMAT_OF[launcher])
+    if not (path.exists() and sidecar_path(path).exists()):
+        progress.warn(f"The job needs {path}. Write it with: build-images export {subject.name} --pool {pool.name}")
+    return path

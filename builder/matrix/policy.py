@@ -1,0 +1,38 @@
+"""Make the gate's policy from a matrix."""
+
+from builder.hashing import fingerprint
+from builder.matrix.config import SelftestSection
+from builder.matrix.model import Matrix
+from builder.matrix.pools import Target
+from builder.rules.policy import Place, Policy
+
+
+def policy_of(matrix: Matrix) -> Policy:
+    return Policy(
+        tables=matrix.tables,
+        places_by_branch=tuple(map(_place, matrix.targets(compat=False))),
+        places_by_version=tuple(map(_place, matrix.targets(compat=True))),
+        waivers=matrix.config.waivers,
+        user_checks=user_checks_of(matrix.config.selftest),
+    )
+
+
+def user_checks_of(settings: SelftestSection) -> tuple[str, ...]:
+    """The checks are named by their hashes, because a command may hold what should not be published."""
+    checks = [*(("import", name) for name in settings.imports), *(("command", text) for text in settings.commands)]
+    return tuple(sorted(fingerprint(*check)[:16] for check in checks))
+
+
+def _place(target: Target) -> Place:
+    pool, settings = target.pool, target.pool.settings
+    return Place(
+        pool=pool.name,
+        driver=target.driver,
+        gpu=pool.gpu,
+        launcher=settings.launcher,
+        nodes=tuple(target.nodes),
+        level=pool.level,
+        needs_efa=settings.efa and pool.level == "multi-node",
+        accepts_docker=settings.accept_docker,
+        min_bandwidth=settings.min_bandwidth,
+    )

@@ -1,0 +1,37 @@
+"""The checks that a run must pass, for each version of the self-test's suite.
+
+A run is held to the row of the suite that made it, so a check that is added later does not turn published passes into
+failures. To require a new check, raise `gpu_selftest.SUITE_VERSION` and add a row. Never change a released row.
+"""
+
+from dataclasses import dataclass
+
+from builder.rules.spellings import Level
+
+# A pass from an older suite is outdated. It is still no failure, but it earns nothing.
+MINIMUM_SUITE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Suite:
+    on_cpu: tuple[str, ...]
+    on_gpus: tuple[str, ...]
+    # One GPU shards nothing, so a run on one must also pass these with two ranks on the CPU.
+    needing_peers: tuple[str, ...]
+
+
+SUITES = {
+    1: Suite(
+        on_cpu=("devices", "collectives", "fsdp", "sampler", "eval", "compile"),
+        on_gpus=("driver", "devices", "collectives", "fsdp", "sampler", "eval", "compile"),
+        needing_peers=("collectives", "fsdp", "sampler", "eval"),
+    ),
+}
+
+
+def required_checks(suite_version: int, level: Level) -> list[tuple[str, str]]:
+    """The device and the name of each. A suite without a row takes the nearest earlier one, or else the first."""
+    suite = SUITES[max((version for version in SUITES if version <= suite_version), default=min(SUITES))]
+    on_gpus = () if level == "cpu" else suite.on_gpus
+    on_cpu = {"cpu": suite.on_cpu, "gpu": suite.needing_peers}.get(level, ())
+    return [*(("cuda", name) for name in on_gpus), *(("cpu", name) for name in on_cpu)]

@@ -1,0 +1,115 @@
+"""The test step: choose the launcher and the number of nodes, then run the self-test or write it out as a job."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from builder import progress
+from builder.audit.report import places_for, report_on
+from builder.engine.choice import open_engine
+from builder.errors import InputError
+from builder.evidence.subjects import Subject, subjects
+from builder.explain import explain_text
+from builder.export import export_image
+from builder.jobs.images import FORMAT_OF
+from builder.matrix.model import Matrix
+from builder.matrix.policy import policy_of
+from builder.matrix.pools import Pool
+from builder.oci.image import Image
+from builder.outcomes import Outcomes, for_each
+from builder.rules.findings import Finding
+from builder.rules.spellings import Launcher
+from builder.rules.versions import same_driver
+from builder.runners.carried import emit_job
+from builder.runners.cluster import ClusterTest
+from builder.runners.request import Request
+from builder.runners.selftest import Tested, run_selftest
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A test as the user asks for it. Where the launcher or the number of nodes is None, the pool decides."""
+
+    pool: Pool | None = None
+    driver: str | None = None
+    launcher: Launcher | None = None
+    nodes: int | None = None
+    cpu: bool = False
+    gpus: str = "all"
+    cdi_devices: tuple[str, ...] = ()
+
+
+def run_trial(matrix: Matrix, image: str | None, trial: Trial) -> Outcomes[Tested]:
+    """Test the image that is named, or else every candidate."""
+    pool = trial.pool
+    launcher = trial.launcher or (pool.settings.launcher if pool and not pool.settings.accept_docker else "docker")
+    request, chosen = _request(matrix, trial, launcher), subjects(matrix, image, pool.arch if pool else None)
+    if launcher == "docker":
+        with open_engine() as engine:
+            return for_each(chosen, partial(run_selftest, matrix, request=request, engine=engine))
+    test = _on_cluster(matrix, launcher, request)
+    return for_each(chosen, partial(test.run, export=partial(_export, test)))
+
+
+def emit_trial(matrix: Matrix, image: str | None, trial: Trial, folder: Path) -> str:
+    """Write all that the test needs to a folder that can be carried to the cluster, and return the instructions."""
+    pool = trial.pool
+    launcher = trial.launcher or (pool.settings.launcher if pool else "docker")
+    request, chosen = _request(matrix, trial, launcher), subjects(matrix, image, pool.arch if pool else None)
+    if launcher == "docker":
+        raise InputError("--emit-job is for Kubernetes and Slurm, and this test would run under Docker.")
+    test = _on_cluster(matrix, launcher, request)
+    if len(chosen) > 1:
+        raise InputError(f"--emit-job takes one image, and there are {len(chosen)} candidates. Name one.")
+    instructions = emit_job(test, chosen[0], folder, partial(_export, test))
+    if not trial.cpu:
+        _warn_of_predicted_failures(matrix, test, chosen[0])
+    return instructions
+
+
+def causes_of(tested: Tested) -> list[Finding]:
+    """What the failed checks name, and what else the log shows."""
+    if tested.evidence.passed:
+        return []
+    named = tested.evidence.findings()
+    return [*named, *(cause for cause in explain_text(tested.log) if all(cause.rule != other.rule for other in named))]
+
+
+def _request(matrix: Matrix, trial: Trial, launcher: Launcher) -> Request:
+    pool, driver = trial.pool, trial.driver
+    if pool and driver and not any(same_driver(listed, driver, exact=False) for listed in pool.settings.driver):
+        progress.warn(f"{pool.name} lists no driver {driver}, so a run on it validates none of the pool's targets.")
+    nodes = _node_count(pool, launcher, trial.nodes)
+    return Request(matrix.config.selftest, trial.cpu, pool, nodes, trial.gpus, trial.cdi_devices, driver)
+
+
+def _node_count(pool: Pool | None, launcher: Launcher, asked: int | None) -> int:
+    # On nodes with one GPU, even multi-gpu takes two of them.
+    needed = 2 if pool and (pool.level == "multi-node" or (pool.level == "multi-gpu" and pool.gpus == 1)) else 1
+    if launcher != "docker":
+        return asked or needed
+    if asked and asked > 1:
+        raise InputError("Docker tests one node. For more, use --launcher with the pool's scheduler.")
+    if pool and needed > 1:
+        progress.warn(f"{pool.name} requires a test on several nodes, which Docker cannot give. See --launcher.")
+    return 1
+
+
+def _on_cluster(matrix: Matrix, launcher: Launcher, request: Request) -> ClusterTest:
+    if request.cdi_devices or request.gpus != "all":
+        raise InputError("--gpus and --cdi are for Docker. A scheduler gives the test all of a node's GPUs.")
+    workspace, staging = matrix.workspace, matrix.config.publish.staging
+    return ClusterTest(workspace, launcher, request, workspace.repository(staging) if staging else None)
+
+
+def _export(test: ClusterTest, image: Image, folder: Path) -> Path:
+    compression = test.pool.settings.slurm.compression
+    return export_image(image, FORMAT_OF[test.launcher], folder, compression, recheck=False).path
+
+
+def _warn_of_predicted_failures(matrix: Matrix, test: ClusterTest, subject: Subject) -> None:
+    """Carrying a job in and out can take a day, so it is worth an audit first."""
+    places = places_for(matrix, pools=[test.pool.name], driver=test.request.driver, launcher=test.launcher)
+    errors = report_on(subject.image, places, policy_of(matrix)).errors
+    for message in dict.fromkeys(error.message for error in errors):
+        progress.warn(f"The audit predicts a failure on {test.pool.name}: {message}")
