@@ -61,7 +61,7 @@ def describe(version: str, note: str | None, tables: Tables) -> CompatLibrary:
 
 
 def copies_among(files: Iterable[tuple[str, Content | None]], tables: Tables) -> list[CompatCopy]:
-    """The copies among these regular files."""
+    """The copies of cuda-compat that some regular files make up, each given as its path and content."""
     found = {path: content for path, content in files if "/libcuda.so." in path or "/libnvidia-ml.so." in path}
     copies = []
     for path, content in sorted(found.items()):
