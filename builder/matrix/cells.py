@@ -9,7 +9,7 @@ from builder.errors import InputError
 from builder.matrix.bases import bootstrap_suite
 from builder.matrix.config import Block, Config, Download, ImageSection
 from builder.matrix.pools import Pool
-from builder.matrix.requests import parse_request
+from builder.matrix.requests import REQUIREMENT_KEYS, parse_request
 from builder.oci.reference import parse_reference
 from builder.rules.tables import Tables
 from builder.rules.verdict import judge_driver
@@ -95,7 +95,7 @@ def _cells_of(block: Block, shared: ImageSection, block_key: str) -> Iterator[Ce
         raise mistake("python", f'say which Python {image.base} has, such as python = "3.12".')
     if suite and python != suite.python:
         raise mistake("python", f"{image.base} has Python {suite.python}, not {python}. Change base to change it.")
-    for key in ("packages", "source", "build_packages"):
+    for key in REQUIREMENT_KEYS:
         for requirement in getattr(image, key):
             parse_request(requirement, place(key), Path())
     for torch, cuda, nccl in itertools.product(block.torch, block.cuda, block.nccl):

@@ -81,11 +81,19 @@ class ImageSection(Section):
     requirements: OneOrMore[Text] = ()
     """requirements.txt files, relative to matrix.toml."""
     source: OneOrMore[Text] = ()
-    """Requirements that are built from their source package, against the cell's torch."""
+    """Requirements that are built from their source package even where they have a wheel."""
     build_packages: OneOrMore[Text] = ()
     """Requirements that source packages need to build and do not declare. They stay out of the image."""
     build_env: dict[Variable, Value] = {}
     """Environment variables for building source packages, such as MAX_JOBS."""
+    config_settings: dict[PackageName, dict[Value, OneOrMore[Value]]] = {}
+    """For each source package, the keys and values that pip's --config-settings takes."""
+    overrides: OneOrMore[Text] = ()
+    """Requirements that replace whatever else is asked of these packages, by torch too."""
+    no_deps: OneOrMore[Text] = ()
+    """Requirements that are installed without their dependencies."""
+    exclude_newer: datetime.date | None = None
+    """The last day, in UTC, whose releases are taken. The cell's torch and what it pins are exempt."""
     exclude: OneOrMore[PackageName] = ()
     """Packages to leave out even though another one requires them."""
     run: OneOrMore[Text] = ()

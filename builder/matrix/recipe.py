@@ -4,16 +4,18 @@ Each field says which stages must run again when it changes. The lock's stalenes
 plan's trust in a lock all follow from that, so a new key of matrix.toml is declared here and nowhere else.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+import datetime
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Flag, auto
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+from builder.hashing import fingerprint
 from builder.matrix.cells import Cell
 from builder.matrix.config import Download
-from builder.matrix.requests import PackageRequest
+from builder.matrix.requests import REQUIREMENT_KEYS, PackageRequest
 from builder.matrix.requirements import IndexOption, PackageRequests, requests_of
 from builder.oci.reference import Reference, parse_reference
 from builder.rules.versions import cuda_tag
@@ -51,6 +53,10 @@ def _sorted_by_key(table: Mapping[str, str]) -> dict[str, str]:
 
 def _summaries(requests: Iterable[PackageRequest]) -> list[str]:
     return _as_set(request.summary for request in requests)
+
+
+def _fingerprints(tables: Mapping[str, Mapping[str, Sequence[str]]]) -> dict[str, str]:
+    return {name: fingerprint(sorted(table.items()))[:16] for name, table in sorted(tables.items())}
 
 
 def _hash_of(file: Download | str | None) -> str | None:
@@ -93,6 +99,9 @@ class Recipe:
 
     packages: list[PackageRequest] = _invalidates(_PINS | Stage.VERDICT, _summaries)
     requirements: RequirementFiles = _invalidates(_PINS | Stage.VERDICT, RequirementFiles.summary)
+    overrides: list[PackageRequest] = _invalidates(_PINS | Stage.VERDICT, _summaries)
+    no_deps: list[PackageRequest] = _invalidates(_PINS | Stage.VERDICT, _summaries)
+    exclude_newer: datetime.date | None = _invalidates(_PINS | Stage.VERDICT, lambda day: day and day.isoformat())
     exclude: tuple[str, ...] = _invalidates(_PINS, _as_set)
     # A lock names files and not hosts, so another index changes nothing.
     torch_index: str = _invalidates(_NOTHING)
@@ -101,6 +110,7 @@ class Recipe:
     build_packages: list[PackageRequest] = _invalidates(_PINS, _summaries)
     # A source package's dependencies can depend on these variables.
     build_env: Mapping[str, str] = _invalidates(_PINS | Stage.SOURCE_BUILD, _sorted_by_key)
+    config_settings: Mapping[str, Mapping[str, Sequence[str]]] = _invalidates(_PINS | Stage.SOURCE_BUILD, _fingerprints)
     # These are the compute capabilities of the pools that share the cell's CPU architecture.
     capabilities: frozenset[str] = _invalidates(Stage.SOURCE_BUILD, _as_set)
 
@@ -124,8 +134,9 @@ class Recipe:
     @cached_property
     def requests(self) -> PackageRequests:
         files = self.requirements
+        keys = {key: getattr(self, key) for key in REQUIREMENT_KEYS}
         return PackageRequests(
-            self.packages, self.source, self.build_packages, files.listed, files.constraints, files.index_options
+            **keys, listed=files.listed, constraints=files.constraints, index_options=files.index_options
         )
 
     @property
@@ -150,10 +161,8 @@ def recipe_of(cell: Cell) -> Recipe:
         "compat": (cell.compat_package or "base") if cell.compat else None,
         "python": cell.python,
         "efa_installer": cell.image.efa_installer if cell.image.efa else None,
-        "packages": requests.packages,
+        **{key: getattr(requests, key) for key in REQUIREMENT_KEYS},
         "requirements": RequirementFiles(requests.listed, requests.constraints, requests.index_options),
-        "source": requests.source,
-        "build_packages": requests.build_packages,
         "capabilities": cell.capabilities,
     }
     as_written = {each.name: getattr(cell.image, each.name) for each in fields(Recipe) if each.name not in resolved}

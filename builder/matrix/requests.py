@@ -15,6 +15,9 @@ from builder.files import file_sha256
 from builder.hashing import fingerprint
 from builder.network import redact
 
+# These keys of matrix.toml list requirements.
+REQUIREMENT_KEYS = ("packages", "source", "build_packages", "overrides", "no_deps")
+
 _ARCHIVES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 _NAMED_LOCATION = re.compile(r"([A-Za-z0-9][\w.-]*(?:\[[^\]]*\])?)\s*@\s*(.+)")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")

@@ -11,7 +11,13 @@ from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
 from builder.errors import InputError
 from builder.matrix.cells import Cell
 from builder.matrix.reading import read_text
-from builder.matrix.requests import PackageRequest, parse_request, refuse_broken_login, refuse_variable_start
+from builder.matrix.requests import (
+    REQUIREMENT_KEYS,
+    PackageRequest,
+    parse_request,
+    refuse_broken_login,
+    refuse_variable_start,
+)
 from builder.network import redact
 
 _OPTION = re.compile(r"(--[\w-]+|-\w)[\s=]*(.*)")
@@ -40,6 +46,8 @@ class PackageRequests:
     packages: list[PackageRequest] = field(default_factory=list)
     source: list[PackageRequest] = field(default_factory=list)
     build_packages: list[PackageRequest] = field(default_factory=list)
+    overrides: list[PackageRequest] = field(default_factory=list)
+    no_deps: list[PackageRequest] = field(default_factory=list)
     # The rest is from requirements files.
     listed: list[PackageRequest] = field(default_factory=list)
     constraints: list[PackageRequest] = field(default_factory=list)
@@ -47,7 +55,7 @@ class PackageRequests:
 
     @property
     def wanted(self) -> list[PackageRequest]:
-        return [*self.source, *self.packages, *self.listed]
+        return [*self.source, *self.packages, *self.no_deps, *self.listed]
 
     @property
     def to_build(self) -> dict[str, list[PackageRequest]]:
@@ -66,11 +74,11 @@ class PackageRequests:
 def requests_of(cell: Cell) -> PackageRequests:
     """It reads the requirement files, and leaves out what a marker rules out for this cell."""
     requests = PackageRequests()
-    for key in ("packages", "source", "build_packages"):
+    for key in REQUIREMENT_KEYS:
         getattr(requests, key).extend(parse_request(text, key, cell.folder) for text in getattr(cell.image, key))
     for name in cell.image.requirements:
         _FileReader(cell.folder, requests).read(cell.folder / name, requests.listed, "requirements")
-    for group in (requests.packages, requests.source, requests.build_packages, requests.listed, requests.constraints):
+    for group in (getattr(requests, key) for key in (*REQUIREMENT_KEYS, "listed", "constraints")):
         group[:] = [request for request in group if request_applies(request, cell.python, cell.image.arch)]
     _refuse_contradictions(requests)
     return requests
