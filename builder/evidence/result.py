@@ -41,6 +41,15 @@ class Run(Record):
         return next((check for check in self.checks if check.name == name), None)
 
 
+class Throughput(Record):
+    """Two figures can be compared only if they have the same `gpu` and the same `workload`."""
+
+    gpu: str
+    workload: str
+    # This is the median over the GPUs, each of which trains alone.
+    tokens_per_second: float
+
+
 class Result(Document):
     suite_version: int
     passed: bool
@@ -56,6 +65,23 @@ class Result(Document):
     def ranks(self) -> tuple[Rank, ...]:
         """The ranks on the device that was asked for, without those that repeat checks on the CPU."""
         return self.runs[0].ranks if self.runs else ()
+
+    @property
+    def shares_gpu(self) -> bool:
+        """Whether several ranks took one GPU, as they do where a node has no second."""
+        uuids = [rank.gpu.uuid for rank in self.ranks if rank.gpu]
+        return len(set(uuids)) < len(uuids)
+
+    @property
+    def bus_bandwidth(self) -> float | None:
+        """GB/s of all-reduce. Ranks that share a GPU talk over sockets, which says nothing about the node."""
+        return None if self.shares_gpu else self.collectives_data("busbw_gb_per_s")
+
+    @property
+    def throughput(self) -> Throughput | None:
+        check = self.runs[0].check("throughput") if self.runs else None
+        measured = check and check.status == "passed" and Throughput.model_fields.keys() <= check.data.keys()
+        return Throughput.model_validate(check.data) if check and measured else None
 
     def collectives_data(self, key: str) -> Any:
         check = self.runs[0].check("collectives") if self.runs else None

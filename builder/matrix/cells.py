@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from builder.errors import InputError
 from builder.matrix.bases import bootstrap_suite
-from builder.matrix.config import Block, Config, Download, ImageSection
+from builder.matrix.config import Block, Config, Download, ImageSection, SelftestSection
 from builder.matrix.pools import Pool
 from builder.matrix.requests import REQUIREMENT_KEYS, parse_request
 from builder.oci.reference import parse_reference
@@ -34,6 +34,8 @@ class Cell:
     folder: Path = Path()
     # Of the GPUs in the pools that share its CPU architecture.
     capabilities: frozenset[str] = frozenset()
+    # This is the block's own table. `Matrix.selftest_for` adds it to [selftest].
+    selftest: SelftestSection = field(default_factory=SelftestSection)
 
     @property
     def name(self) -> str:
@@ -57,7 +59,7 @@ def expand_cells(config: Config, pools: Sequence[Pool], tables: Tables, folder: 
     for number, block in enumerate(config.matrix, start=1):
         for cell in _cells_of(block, config.image, f"matrix[{number}]"):
             capabilities = frozenset(pool.gpu.capability for pool in pools if pool.arch == cell.image.arch)
-            cell = replace(cell, folder=folder, capabilities=capabilities)
+            cell = replace(cell, selftest=block.selftest, folder=folder, capabilities=capabilities)
             if cells.setdefault(cell.name, cell) != cell:
                 raise InputError(
                     f"matrix[{number}]: an earlier block also makes {cell.name}, with other settings. "

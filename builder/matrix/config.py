@@ -53,6 +53,11 @@ AbsolutePath = Annotated[Text, shaped(r"(/(?!\.\.(/|$)|\.wh\.)[^/\x00-\x1f]*)+",
 ProjectPath = Annotated[
     Text, shaped(r"(?![/~])(?!(.*/)?\.\.(/|$))[^\x00-\x1f]+", "a path inside the folder of matrix.toml")
 ]
+# Neither enroot nor Apptainer can escape its separators.
+_Mount = Annotated[
+    Text,
+    shaped(r'/[^\x00-\x1f:,\\"]*|[^\x00-\x1f:,\\"]+:/[^\x00-\x1f:,\\"]+(:r[ow])?', "/PATH or HOST:/CONTAINER[:ro]"),
+]
 NotEmpty = Field(min_length=1)
 
 
@@ -118,6 +123,32 @@ class ImageSection(Section):
     """A copy of that installer. Default: AWS's download, whose hash `lock` records."""
 
 
+class SelftestSection(Section):
+    """What the self-test runs and demands. A [[matrix]] block's own table replaces single values and adds to lists."""
+
+    imports: OneOrMore[Annotated[Text, shaped(r"\w+(\.\w+)*", "the name of a module")]] = ()
+    """Modules that must import, besides the packages that the matrix names."""
+    skip_imports: OneOrMore[Annotated[Text, shaped(r"\w[\w.-]*", "the name of a package or a module")]] = ()
+    """Packages of the matrix, or modules of theirs, that are not to be imported."""
+    commands: OneOrMore[Text] = ()
+    """Shell commands that must succeed in the image. Each runs once on every rank, as under torchrun."""
+    mounts: OneOrMore[_Mount] = ()
+    """Models or data for the commands, each /PATH or HOST:/CONTAINER[:ro]. HOST may be relative to matrix.toml."""
+    deadline: int = Field(default=900, ge=1)
+    """Seconds that one run may take."""
+    max_slowdown: float | None = Field(default=None, gt=0, lt=1)
+    """How much slower than a tag's present image a new one may be and still take the tag, such as 0.1 for a tenth."""
+    min_suite: int | None = Field(default=None, ge=1)
+    """The oldest version of the self-test whose passes count. Default: any."""
+
+    def extended_by(self, own: "SelftestSection") -> "SelftestSection":
+        changes = {key: getattr(own, key) for key in own.model_fields_set}
+        for key, value in changes.items():
+            if isinstance(value, tuple):
+                changes[key] = tuple(dict.fromkeys(getattr(self, key) + value))
+        return self.model_copy(update=changes)
+
+
 class Block(ImageSection):
     """One cell for each combination of torch, cuda and nccl."""
 
@@ -129,6 +160,8 @@ class Block(ImageSection):
     """"bundled" for the NCCL that torch pins, or a release to replace it with."""
     suffix: Name | None = None
     """Ends the names of these cells, to tell them from another block's."""
+    selftest: SelftestSection = Field(default_factory=SelftestSection)
+    """These cells' own checks, with the keys of [selftest]. Lists add to that table's, and single values replace."""
 
 
 class PoolSection(Section):
@@ -207,15 +240,6 @@ class CiSection(Section):
     """For each architecture, the runners that build. Default: GitHub's own Ubuntu runners."""
     gpu_runs_on: OneOrMore[Text] = ()
     """Runners with any GPU, for cells that no pool's runners test."""
-
-
-class SelftestSection(Section):
-    imports: OneOrMore[Annotated[Text, shaped(r"\w+(\.\w+)*", "the name of a module")]] = ()
-    """Modules that must import."""
-    commands: OneOrMore[Text] = ()
-    """Shell commands that must succeed in the image."""
-    deadline: int = Field(default=900, ge=1)
-    """Seconds that one run may take."""
 
 
 class Waiver(Section):

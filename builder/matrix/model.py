@@ -7,7 +7,7 @@ from pathlib import Path
 
 from builder.errors import InputError, did_you_mean
 from builder.matrix.cells import Cell, expand_cells
-from builder.matrix.config import Config
+from builder.matrix.config import Config, SelftestSection
 from builder.matrix.pools import Pool, Target, resolve_pool
 from builder.matrix.reading import read_config
 from builder.rules.tables import Tables, shipped_tables
@@ -35,6 +35,14 @@ class Matrix:
             if pool.name == name:
                 return pool
         raise InputError(f"{self.path} has no pool '{name}'. {did_you_mean(name, (p.name for p in self.pools))}")
+
+    def cell_named(self, name: str | None) -> Cell | None:
+        return next((cell for cell in self.all_cells if cell.name == name), None)
+
+    def selftest_for(self, cell_name: str | None) -> SelftestSection:
+        """The settings that hold for an image, by its cell's label. An image of no cell gets [selftest] alone."""
+        cell = self.cell_named(cell_name)
+        return self.config.selftest.extended_by(cell.selftest) if cell else self.config.selftest
 
     def targets(self, compat: bool) -> list[Target]:
         """The targets of an image. With cuda-compat, each driver version is one of its own."""
