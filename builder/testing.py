@@ -9,7 +9,6 @@ from builder.audit.report import places_for, report_on
 from builder.engine.choice import open_engine
 from builder.errors import InputError
 from builder.evidence.subjects import Subject, subjects
-from builder.explain import explain_text
 from builder.export import export_image
 from builder.jobs.images import FORMAT_OF
 from builder.matrix.model import Matrix
@@ -17,7 +16,6 @@ from builder.matrix.policy import policy_of
 from builder.matrix.pools import Pool
 from builder.oci.image import Image
 from builder.outcomes import Outcomes, for_each
-from builder.rules.findings import Finding
 from builder.rules.spellings import Launcher
 from builder.rules.versions import same_driver
 from builder.runners.carried import emit_job
@@ -65,14 +63,6 @@ def emit_trial(matrix: Matrix, image: str | None, trial: Trial, folder: Path) ->
     if not trial.cpu:
         _warn_of_predicted_failures(matrix, test, chosen[0])
     return instructions
-
-
-def causes_of(tested: Tested) -> list[Finding]:
-    """What the failed checks name, and what else the log shows."""
-    if tested.evidence.passed:
-        return []
-    named = tested.evidence.findings()
-    return [*named, *(cause for cause in explain_text(tested.log) if all(cause.rule != other.rule for other in named))]
 
 
 def _request(matrix: Matrix, trial: Trial, launcher: Launcher) -> Request:

@@ -5,13 +5,22 @@ from collections.abc import Sequence
 
 from builder import github
 from builder.cli.output import print_findings, print_line, print_table, print_wrapped, program_name
+from builder.explain import explain_text
 from builder.judge.status import TargetStatus
 from builder.publish.publisher import Move, Publication
+from builder.rules.findings import Finding
 from builder.runners.selftest import Tested
-from builder.testing import causes_of
 
 _DONE = {"create": "published", "move": "moved", "keep": "unchanged", "hold": "refused"}
 _PLANNED = {"create": "would create", "move": "would move", "keep": "unchanged", "hold": "would hold"}
+
+
+def causes_of(tested: Tested) -> list[Finding]:
+    """What the failed checks name, and what else the log shows."""
+    if tested.evidence.passed:
+        return []
+    named = tested.evidence.findings()
+    return [*named, *(cause for cause in explain_text(tested.log) if all(cause.rule != other.rule for other in named))]
 
 
 def tested_json(name: str, tested: Tested) -> dict[str, object]:

@@ -16,7 +16,6 @@ MOVED = {
     "builder.audit.launchers:Container": "builder.audit.launchers:Launched",
     "builder.audit.report:Place": "builder.audit.report:AuditedNode",
     "builder.audit.report:Report": "builder.audit.report:AuditReport",
-    "builder.cli.results:causes_of": "builder.testing:causes_of",
     "builder.downloads:cached_path": "builder.released.building:cached_path",
     "builder.downloads:drop_if_damaged": "builder.released.building:drop_if_damaged",
     "builder.engine.connect:Engine": "builder.engine.docker.engine:DockerEngine",

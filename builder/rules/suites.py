@@ -13,7 +13,7 @@ MINIMUM_SUITE_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Suite:
+class RequiredChecks:
     on_cpu: tuple[str, ...]
     on_gpus: tuple[str, ...]
     # One GPU shards nothing, so a run on one must also pass these with two ranks on the CPU.
@@ -21,7 +21,7 @@ class Suite:
 
 
 SUITES = {
-    1: Suite(
+    1: RequiredChecks(
         on_cpu=("devices", "collectives", "fsdp", "sampler", "eval", "compile"),
         on_gpus=("driver", "devices", "collectives", "fsdp", "sampler", "eval", "compile"),
         needing_peers=("collectives", "fsdp", "sampler", "eval"),
