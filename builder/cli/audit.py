@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 from pydantic import TypeAdapter, ValidationError
 
+from builder.audit.grouping import grouped
 from builder.audit.report import AuditedNode, AuditReport, arch_for, places_for, report_on
 from builder.cli.options import arch_option, driver_option, file_option, json_option, only_option, optional_matrix
 from builder.cli.output import print_findings, print_json, print_line, print_wrapped
@@ -83,19 +84,14 @@ def _print(subject: Subject, report: AuditReport) -> None:
     stack = report.stack
     held = f": torch {stack.torch}, CUDA {stack.cuda}, NCCL {stack.nccl or 'not known'}" if stack else ""
     print_line(subject.name + held, bold=True)
-    if report.everywhere:
-        print_line("\nOn every node", bold=True)
-        print_findings(report.everywhere, indent=2)
-    for position, (place, findings) in enumerate(report.findings.items()):
-        if place.is_guess and position and not findings:
-            continue
-        print_line(f"\nOn {place}", bold=True)
-        for load in report.loads[place]:
+    for group in grouped(report):
+        print_line(f"\nOn {group.title}", bold=True)
+        for load in group.loads:
             origin = {"node": "the node's", "image": "the image's", "stub": "a stub"}.get(load.origin, load.origin)
             what = " ".join(filter(None, (origin, load.version)))
             print_wrapped(f"{load.library}: {what}, {load}" if load.path else f"{load.library}: {load.why}", 2)
-        print_findings(findings, indent=2)
-    counts = Counter(found.severity for found in report.all_findings)
+        print_findings(group.findings, indent=2)
+    counts = Counter(found.severity for found in set(report.all_findings))
     print_line(f"\nErrors: {counts['error']}. Warnings: {counts['warning']}. Notes: {counts['info']}.\n")
 
 
@@ -118,7 +114,7 @@ def _where(subject: Subject, place: AuditedNode | None) -> dict[str, object]:
 
 def _findings_json(subject: Subject, report: AuditReport) -> Iterator[dict[str, object]]:
     for place, findings in ((None, report.everywhere), *report.findings.items()):
-        yield from (found.model_dump() | _where(subject, place) for found in findings)
+        yield from (found.model_dump() | {"package": found.package} | _where(subject, place) for found in findings)
 
 
 def _loads_json(subject: Subject, report: AuditReport) -> Iterator[dict[str, object]]:

@@ -72,7 +72,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], indent: in
 def print_findings(findings: Iterable[Finding], indent: int = 0) -> None:
     for finding in findings:
         severity = click.style(finding.severity, fg=_COLOURS.get(finding.severity), bold=True)
-        click.echo(f"{' ' * indent}{severity} {finding.rule} ({finding.owner})")
+        package = f" in {_printable(finding.package)}" if finding.package else ""
+        click.echo(f"{' ' * indent}{severity} {finding.rule} ({finding.owner}){package}")
         print_wrapped(finding.message, indent + 2)
         print_wrapped(f"Fix: {finding.fix}", indent + 2)
 

@@ -8,19 +8,26 @@ from builder.rules.policy import WaiverTerms
 
 
 def is_waived(rule: str | None, waivers: Sequence[WaiverTerms], today: date) -> bool:
-    return any(waiver.rule == rule and today <= waiver.expires for waiver in waivers)
+    """A verdict of the tables is about the whole image, so a waiver for one package does not lift it."""
+    waiver = _longest(waivers, rule, package=None)
+    return waiver is not None and today <= waiver.expires
 
 
 def after_waivers(findings: Iterable[Finding], waivers: Sequence[WaiverTerms], today: date) -> list[Finding]:
-    """A waived error becomes a note. An error whose waiver has expired stays one, and says so."""
+    """A waived error or warning becomes a note. One whose waiver has expired stays as it is, and says so."""
 
     def apply(found: Finding) -> Finding:
-        waiver = max((it for it in waivers if it.rule == found.rule), key=lambda it: it.expires, default=None)
-        if waiver is None or found.severity != "error":
+        waiver = _longest(waivers, found.rule, found.package)
+        if waiver is None or found.severity == "info":
             return found
-        if not is_waived(found.rule, waivers, today):
+        if today > waiver.expires:
             return found.model_copy(update={"message": f"{found.message} Its waiver expired on {waiver.expires}."})
         message = f"{found.message} Waived until {waiver.expires}: {waiver.reason}"
         return found.model_copy(update={"severity": "info", "message": message})
 
     return worst_first(map(apply, findings))
+
+
+def _longest(waivers: Sequence[WaiverTerms], rule: str | None, package: str | None) -> WaiverTerms | None:
+    covering = (waiver for waiver in waivers if waiver.rule == rule and waiver.package in (None, package))
+    return max(covering, key=lambda waiver: waiver.expires, default=None)

@@ -243,12 +243,14 @@ class CiSection(Section):
 
 
 class Waiver(Section):
-    """Turns an audit error into a note until it expires."""
+    """Turns a rule's errors and warnings into notes until it expires."""
 
     rule: Annotated[Text, AfterValidator(_known_rule)]
     """The id of the rule."""
+    package: PackageName | None = None
+    """Only the findings that name this package beside their rule."""
     reason: Annotated[Text, NotEmpty]
-    """Why the error does not matter."""
+    """Why the finding does not matter."""
     expires: datetime.date
     """The last day on which the waiver holds."""
 

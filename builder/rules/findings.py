@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from builder import toml
-from builder.documents import Record
+from builder.documents import Record, SparseRecord
 
 Severity = Literal["error", "warning", "info"]
 Owner = Literal["image", "job", "node", "code"]
@@ -20,12 +20,19 @@ class Rule(Record):
     fix: str
 
 
-class Finding(Record):
+class Finding(SparseRecord):
+    OMITTED_WHEN_EMPTY = ("package",)
+
     rule: str
     severity: Severity
     owner: Owner
     message: str
     fix: str
+    # This is the installed Python package that the finding is about, by its normalised name.
+    package: str | None = None
+
+    def about(self, package: str | None) -> "Finding":
+        return self.model_copy(update={"package": package})
 
 
 @cache

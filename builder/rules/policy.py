@@ -17,6 +17,9 @@ class WaiverTerms(Protocol):
     def rule(self) -> str: ...
 
     @property
+    def package(self) -> str | None: ...
+
+    @property
     def reason(self) -> str: ...
 
     @property

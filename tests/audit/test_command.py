@@ -134,3 +134,18 @@ def test_a_damaged_blob_is_named(cli, reported, tmp_path):
     blob.chmod(0o644)
     blob.write_bytes(blob.read_bytes()[:-50])
     assert f"{reported.layers[1].blob.digest} in oci:reported is damaged" in cli("audit", "oci:reported", expect=2).err
+
+
+def test_a_finding_is_printed_once_with_the_targets_that_it_holds_for(cli, tmp_path):
+    drivers = 'driver = ["550.127.05", "570.86.15", "580.95.05"]'
+    pools = {"old-a": "P100", "old-b": "P100", "new": "H100"}
+    (tmp_path / "matrix.toml").write_text("".join(f'[pools.{n}]\ngpu = "{g}"\n{drivers}\n' for n, g in pools.items()))
+    image_of(tmp_path / "image", system(), torch_wheels(), env=ENV)
+
+    printed = cli("audit", "oci:image", expect=1).out
+
+    assert printed.count("arch-mismatch") == printed.count("libnccl.so.2:") == printed.count("libcuda.so.1:") == 1
+    assert "On old-a; old-b\n  error arch-mismatch" in printed
+    assert "On old-a; old-b; new\n  libcuda.so.1: the node's" in printed
+    assert "Errors: 1." in printed
+    assert len(findings(cli("audit", "oci:image", "--json", expect=1))) == 6
