@@ -2,13 +2,19 @@
 
 from pathlib import Path
 
+from builder.audit import audit_image
 from builder.cuda_compat.strip import Stripped, strip_compat
 from builder.errors import InputError
 from builder.evidence.subjects import Subject
+from builder.loader.abi import ARCHITECTURES
+from builder.oci.image import Image
 from builder.oci.reference import Reference
-from builder.rules.hardware import Gpu
+from builder.rules.findings import Finding, errors_among
+from builder.rules.hardware import Gpu, Node
 from builder.rules.tables import Tables
 from builder.transports import open_store, write_image
+
+_DRIVER_RULES = ("driver-libs-in-image", "stub-libcuda")
 
 
 def write_stripped(
@@ -19,6 +25,15 @@ def write_stripped(
         raise InputError(f"--output {destination} would replace the source. Choose another name or tag.")
     stripped = strip_compat(source.image, tables, driver, gpu)
     return stripped, write_image(stripped.image, destination)
+
+
+def driver_errors(image: Image, tables: Tables, driver: str | None = None, gpu: Gpu | None = None) -> list[Finding]:
+    """What still stands in the way of the node's libcuda, such as a stub, which `strip` does not remove."""
+    if image.config.architecture not in ARCHITECTURES:
+        return []
+    node = Node(driver, gpu)
+    audit = audit_image(image, [node], tables)
+    return [found for found in errors_among([*audit.everywhere, *audit.on_node[node]]) if found.rule in _DRIVER_RULES]
 
 
 def _overwrites(source: Reference, destination: Reference) -> bool:

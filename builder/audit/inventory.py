@@ -5,7 +5,9 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from builder.audit.packages import Distribution, distributions_in
+from packaging.utils import canonicalize_name
+
+from builder.audit.packages import Distribution, dependents, distributions_in
 from builder.cuda_compat.find import CompatCopy, find_compat
 from builder.loader.abi import abi_of
 from builder.loader.contents import Content, read_contents
@@ -22,8 +24,13 @@ CUDA_LIBRARY = re.compile(
     r"lib(cudart|cublas|cudnn|cufft|cufile|cupti|curand|cusolver|cusparse|cutensor|nccl|npp|nvJitLink|nvjpeg|nvrtc|nvshmem)"
 )
 
-_SHARED_OBJECT = re.compile(r"\.so(\.[\d.]+)?$")
+SHARED_OBJECT = re.compile(r"\.so(\.[\d.]+)?$")
 _MODULE = re.compile(r"\.(?:abi3|cpython-(3)(\d+t?)[^./]*)\.so$")
+
+
+def family_of(path: str) -> str:
+    """Packages ship variants, such as libbitsandbytes_cuda126.so and _cuda130.so, and load one."""
+    return re.sub(r"\d+", "", path)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +41,8 @@ class Extension:
     # The top-level name that it is under.
     package: str
     elf: ElfFacts
+    # The name that its package was installed by. Without a record of that, it is the top-level name.
+    distribution: str
 
     @property
     def name(self) -> str:
@@ -41,8 +50,7 @@ class Extension:
 
     @property
     def family(self) -> str:
-        """Packages ship variants, such as libbitsandbytes_cuda126.so and _cuda130.so, and load one."""
-        return re.sub(r"\d+", "", self.path)
+        return family_of(self.path)
 
     @property
     def is_for_one_gpu(self) -> bool:
@@ -81,12 +89,24 @@ class Inventory:
         return next((found for found in self.distributions if found.name == name), None)
 
     @cached_property
+    def records(self) -> dict[Distribution, dict[str, str]]:
+        return {wheel: wheel.recorded_hashes(self.files) for wheel in self.distributions}
+
+    def dependents_of(self, name: str) -> list[str]:
+        """The installed packages that require this one. With none, the team itself asked for it."""
+        return self._dependents.get(name, [])
+
+    def copies_of(self, soname: str) -> list[str]:
+        """The paths of every library in the image that goes by this name."""
+        return self._by_soname.get(soname, [])
+
+    @cached_property
     def shared_objects(self) -> dict[str, Content]:
         """Every file that is named as a library and starts as ELF, by real path."""
         return {
             path: inode.content
             for path, inode in self.files.walk()
-            if inode.content and inode.content.data is None and _SHARED_OBJECT.search(path)
+            if inode.content and inode.content.data is None and SHARED_OBJECT.search(path)
         }
 
     @cached_property
@@ -97,8 +117,14 @@ class Inventory:
 
     @cached_property
     def extensions(self) -> list[Extension]:
+        owners = {
+            f"{wheel.site}/{path}": wheel.name
+            for wheel, paths in self.records.items()
+            for path in paths
+            if ".so" in path
+        }
         return [
-            Extension(path, package, elf)
+            Extension(path, package, elf, owners.get(path) or canonicalize_name(package))
             for path, (package, elf) in sorted(self._in_sites.items())
             if package not in ("torch", "nvidia", "triton") and not CUDA_LIBRARY.match(posixpath.basename(path))
             if self.is_module(path) or (not _MODULE.search(path) and not package.endswith(".libs"))
@@ -109,8 +135,23 @@ class Inventory:
         tag = _MODULE.search(path)
         return bool(tag and (not tag[1] or self.python.version in (None, f"{tag[1]}.{tag[2]}")))
 
+    def is_for_another_python(self, path: str) -> bool:
+        return bool(_MODULE.search(path)) and not self.is_module(path)
+
     def site_of(self, real_path: str) -> str | None:
         return next((site for site in self.python.sites if real_path.startswith(f"{site}/")), None)
+
+    @cached_property
+    def _dependents(self) -> dict[str, list[str]]:
+        return dependents(self.distributions)
+
+    @cached_property
+    def _by_soname(self) -> dict[str, list[str]]:
+        paths: dict[str, list[str]] = {}
+        for path, content in sorted(self.shared_objects.items()):
+            if content.elf and self.platform.can_load(content.elf):
+                paths.setdefault(content.elf.soname or posixpath.basename(path), []).append(path)
+        return paths
 
     @cached_property
     def _in_sites(self) -> dict[str, tuple[str, ElfFacts]]:

@@ -3,16 +3,18 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from builder.audit.simulation import Simulation
 from builder.audit.wording import some_of
 from builder.loader.binding import missing_versions, unresolved_symbols
-from builder.loader.elf import plain_name
+from builder.loader.contents import elf_of
+from builder.loader.elf import ElfFacts, plain_name
 from builder.loader.process import Failure, Library, Process
 from builder.rules.findings import Finding, Severity, finding
 
 _DRIVER_SYMBOL = re.compile(r"cu[A-Z]|nvml")
+_BASE_TOO_OLD = "Use a newer base, or wheels that are built for this one."
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,41 @@ class Gap:
     provider: Library | None
     # Symbols, or versions of symbols.
     lacking: tuple[str, ...]
+    # These are the libraries that it asks for by name, as they were loaded.
+    needs: tuple[Library, ...] = ()
+
+    def of_only(self, lacking: tuple[str, ...]) -> "Gap":
+        return replace(self, lacking=lacking)
+
+    def displacement(self, job: Simulation) -> tuple[Library, str] | None:
+        """A loaded library, and the path of another copy of it that has what is lacking."""
+        inventory = job.inventory
+        for loaded in [self.provider] if self.provider else self.needs:
+            for path in inventory.copies_of(loaded.elf.soname or loaded.name):
+                elf = elf_of(inventory.files, path)
+                if elf and inventory.files.find(path) is not loaded.inode and self._is_filled_by(elf):
+                    return loaded, path
+        return None
 
     def describe(self, job: Simulation) -> str:
         lacking = some_of(self.lacking)
-        if self.provider is None:
+        loaded, passed_over = self.displacement(job) or (self.provider, None)
+        if loaded is None:
             return f"{self.library.path} needs symbols that no library defines: {lacking}."
-        provider = f"{job.real_path(self.provider.path)} ({job.why(self.provider)})"
-        return f"{self.library.name} needs what {provider} lacks: {lacking}."
+        text = f"{self.library.name} needs what {job.real_path(loaded.path)} ({job.why(loaded)}) lacks: {lacking}."
+        return f"{text} It loads in front of {passed_over}, which has that." if passed_over else text
+
+    def finding(self, job: Simulation, lead: str, rule: str) -> Finding:
+        """An error under `rule`, unless another copy of the library or the base is to blame."""
+        message = f"{lead} {self.describe(job)}"
+        if self.displacement(job):
+            return finding("lib-shadowing", message)
+        if self.provider and not job.inventory.site_of(job.real_path(self.provider.path)):
+            return finding("extension-abi", message, fix=_BASE_TOO_OLD)
+        return finding(rule, message)
+
+    def _is_filled_by(self, elf: ElfFacts) -> bool:
+        return all(name.removeprefix("version ") in elf.versions or name in elf.defined for name in self.lacking)
 
 
 def version_gaps(process: Process, library: Library) -> Iterator[Gap]:
@@ -48,7 +78,8 @@ def gaps(process: Process, library: Library, scope: Iterable[Library]) -> Iterat
             by_provider[_provider_of(symbol, library, process)].append(plain_name(symbol))
     for provider, symbols in by_provider.items():
         if not any(gap.provider is provider for gap in lacking_versions):
-            yield Gap(library, provider, tuple(symbols))
+            needs = tuple(filter(None, map(process.loaded, library.elf.needed)))
+            yield Gap(library, provider, tuple(symbols), needs)
 
 
 def failure_finding(failure: Failure, severity: Severity = "error") -> Finding:

@@ -3,7 +3,7 @@
 import csv
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +11,10 @@ from packaging.utils import canonicalize_name
 
 from builder.loader.contents import Content, Files, text_of
 from builder.oci import dpkg
+
+# A large stack has thousands of requirements, nearly all under unused extras, and a full parse of each is slow.
+_REQUIREMENT = re.compile(r"([\w.-]+)\s*(\[[^]]*\])?")
+_EXTRA = re.compile(r"""extra\s*==\s*['"]([^'"]+)""")
 
 
 @dataclass(frozen=True, order=True)
@@ -57,6 +61,24 @@ def distributions_in(files: Files, site: str) -> Iterator[Distribution]:
                 tuple(_field(metadata, "Requires-Dist")),
                 folder,
             )
+
+
+def dependents(installed: Sequence[Distribution]) -> dict[str, list[str]]:
+    """For each name, the packages that require it, outright or through an extra that another package asks for."""
+    requirements = {wheel.name: wheel.requires for wheel in installed}
+    found: dict[str, list[str]] = {}
+    wanted = [(name, "") for name in requirements]
+    # The list grows during the loop.
+    for name, extra in wanted:
+        for text in requirements.get(name, ()):
+            condition = _EXTRA.search(text)
+            if (parts := _REQUIREMENT.match(text)) and extra == (canonicalize_name(condition[1]) if condition else ""):
+                required = canonicalize_name(parts[1])
+                if required != name:
+                    found.setdefault(required, []).append(name)
+                extras = {(required, canonicalize_name(word)) for word in re.findall(r"[\w.-]+", parts[2] or "")}
+                wanted += sorted(extras.difference(wanted))
+    return found
 
 
 def all_packages(files: Files) -> list[Package]:

@@ -10,10 +10,15 @@ from builder.audit.checks.driver import check_baked_driver, check_driver, check_
 from builder.audit.checks.efa import check_efa
 from builder.audit.checks.extensions import check_extensions
 from builder.audit.checks.kernels import check_kernels, common_kernels
+from builder.audit.checks.late_libraries import check_late_libraries
 from builder.audit.checks.launcher import check_launcher
+from builder.audit.checks.missing_files import check_missing_files
+from builder.audit.checks.nccl_variables import check_nccl_variables
+from builder.audit.checks.nvcc import check_nvcc
 from builder.audit.checks.requirement import check_requirements
 from builder.audit.checks.toolchain import check_toolchain
 from builder.audit.checks.torch_import import check_torch_import, missing_nccl_symbols
+from builder.audit.checks.variables import check_variables
 from builder.audit.checks.wheels import check_malformed, check_overwrites, check_torch_build
 from builder.audit.inventory import Inventory
 from builder.audit.packages import Package, all_packages
@@ -26,9 +31,17 @@ from builder.rules.policy import WaiverTerms
 from builder.rules.tables import Tables
 from builder.rules.verdict import Stack, judge_alone, nccl_findings
 
-_IMAGE_CHECKS = (check_torch_build, check_overwrites, check_toolchain, check_baked_driver, check_malformed)
+_IMAGE_CHECKS = (
+    check_torch_build,
+    check_overwrites,
+    check_toolchain,
+    check_nvcc,
+    check_variables,
+    check_baked_driver,
+    check_malformed,
+)
 # These depend on the node only through whether its launcher runs ldconfig.
-_LOADER_CHECKS = (check_stubs, check_torch_import, check_extensions)
+_LOADER_CHECKS = (check_stubs, check_torch_import, check_late_libraries, check_extensions, check_nccl_variables)
 _NODE_CHECKS = (check_driver, check_requirements, check_launcher, check_kernels, check_efa)
 
 
@@ -60,6 +73,7 @@ def audit_image(image: Image, nodes: Sequence[Node], tables: Tables, waivers: Se
     everywhere = [found for check in _IMAGE_CHECKS for found in check(inventory)]
     everywhere += _stack_findings(stack)
     everywhere += [found for found in loading[False] if all(_is_among(found, other) for other in loading.values())]
+    everywhere += check_missing_files(inventory, list(everywhere))
     on_node = {
         node: [
             *(found for found in loading[_keeps_cache(node)] if not _is_among(found, everywhere)),

@@ -5,11 +5,11 @@ from pathlib import Path
 import click
 
 from builder.cli.options import arch_option, driver_option, file_option, json_option, optional_matrix
-from builder.cli.output import print_json, print_line, print_wrapped
+from builder.cli.output import print_findings, print_json, print_line, print_wrapped
 from builder.evidence.subjects import named_subject
 from builder.oci.reference import parse_reference
 from builder.rules.hardware import find_gpu
-from builder.strip import write_stripped
+from builder.strip import driver_errors, write_stripped
 
 
 @click.command()
@@ -25,7 +25,8 @@ def command(
 ) -> int:
     """Remove cuda-compat from an image: its bytes, its package, and its place on every search path.
 
-    IMAGE is not changed, and layers without cuda-compat keep their digests.
+    IMAGE is not changed, and layers without cuda-compat keep their digests. A driver's own libraries go as
+    well. Exits with 1 if something else, such as a stub, still takes the place of the node's libcuda.
     """
     if gpu and not driver:
         raise click.UsageError("--gpu needs --driver. Without a driver, all of cuda-compat is removed.")
@@ -33,9 +34,12 @@ def command(
     model = find_gpu(gpu, matrix.tables) if gpu else None
     destination, source = parse_reference(output), named_subject(matrix, image, arch)
     stripped, written = write_stripped(source, destination, matrix.tables, driver, model)
+    left = driver_errors(stripped.image, matrix.tables, driver, model)
     if as_json:
-        print_json(image=str(written), digest=stripped.image.digest, removed=stripped.removed, kept=stripped.kept)
-        return 0
+        changes = {"removed": stripped.removed, "kept": stripped.kept}
+        findings = [found.model_dump() for found in left]
+        print_json(image=str(written), digest=stripped.image.digest, **changes, findings=findings)
+        return int(bool(left))
     for line in stripped.removed:
         print_wrapped(f"Removed {line}")
     for line in stripped.kept:
@@ -43,4 +47,5 @@ def command(
     if not stripped.removed:
         print_line("There is nothing to remove, so the image is copied as it is.")
     print_line(f"Wrote {written}")
-    return 0
+    print_findings(left)
+    return int(bool(left))

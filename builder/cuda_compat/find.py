@@ -40,6 +40,14 @@ class CompatCopy:
         return f"cuda-compat {self.library.version} in {self.folder}"
 
 
+@dataclass(frozen=True)
+class DriverCopy(CompatCopy):
+    """The libraries of a whole driver, which work only on a node that runs that very driver."""
+
+    def __str__(self) -> str:
+        return f"the libraries of driver {self.library.version} in {self.folder}"
+
+
 def libcuda_version(name: str) -> str | None:
     match = _LIBCUDA.fullmatch(name)
     return match[1] if match else None
@@ -72,6 +80,19 @@ def copies_among(files: Iterable[tuple[str, Content | None]], tables: Tables) ->
             if "compat" in folder or (note and f"{folder}/libnvidia-ml.so.{version}" not in found):
                 copies.append(CompatCopy(path, describe(version, note, tables)))
     return copies
+
+
+def drivers_among(paths: Iterable[str], compat: Iterable[CompatCopy]) -> list[DriverCopy]:
+    """The drivers that some regular files belong to, other than these copies of cuda-compat."""
+    seen = {(copy.folder, copy.library.version) for copy in compat}
+    drivers = []
+    for path in sorted(path for path in paths if "/libcuda.so." in path or "/libnvidia-ml.so." in path):
+        folder, name = posixpath.split(path)
+        version = libcuda_version(name.replace("libnvidia-ml", "libcuda"))
+        if version and (folder, version) not in seen and "/stubs/" not in path:
+            seen.add((folder, version))
+            drivers.append(DriverCopy(path, CompatLibrary(version=version, cuda=None, hosts=())))
+    return drivers
 
 
 def find_compat(files: Files, tables: Tables) -> list[CompatCopy]:

@@ -1,12 +1,12 @@
-"""Remove cuda-compat from an image, so that its bytes are gone and nothing points at it."""
+"""Remove cuda-compat and any driver's libraries from an image, so that no byte of them or link to them is left."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from builder import progress
-from builder.cuda_compat.find import CompatCopy, copies_among, find_compat
+from builder.cuda_compat.find import CompatCopy, DriverCopy, copies_among, drivers_among, find_compat
 from builder.cuda_compat.removal import Removal
-from builder.loader.contents import Files, ImageContents, LayerContents, read_contents
+from builder.loader.contents import Content, Files, ImageContents, LayerContents, read_contents
 from builder.loader.ld_cache import LD_CACHE
 from builder.loader.python import find_python
 from builder.oci import dpkg
@@ -19,7 +19,7 @@ from builder.rules.compat import compat_obstacle
 from builder.rules.hardware import Gpu
 from builder.rules.requirement import REQUIRE_CUDA, least_cuda, names_branches, require_cuda, require_hosts
 from builder.rules.tables import Tables
-from builder.rules.versions import major
+from builder.rules.versions import is_within, major
 
 _RPM_DATABASES = ("/var/lib/rpm", "/usr/lib/sysimage/rpm")
 
@@ -37,6 +37,7 @@ def strip_compat(image: Image, tables: Tables, driver: str | None = None, gpu: G
     contents = read_contents(image)
     files = contents.files
     visible = find_compat(files, tables)
+    visible += drivers_among((path for path, inode in files.walk() if inode.is_file), visible)
     decisions = {copy: _decide(copy, driver, gpu) for copy in visible}
     kept = [copy for copy, (stays, _) in decisions.items() if stays]
     held = [_copies_in(members, tables) for members in contents.layers]
@@ -44,7 +45,7 @@ def strip_compat(image: Image, tables: Tables, driver: str | None = None, gpu: G
     removal = Removal(files, doomed, kept)
 
     env = removal.env_without(image.config.env)
-    if requirement := _requirement(files, env, doomed, kept):
+    if requirement := _requirement(files, env, _only_compat(doomed), _only_compat(kept)):
         env[REQUIRE_CUDA] = requirement
     file_changes = _changes_in(files, removal)
     reasons = {copy: reason for copy, (_, reason) in decisions.items()}
@@ -53,6 +54,8 @@ def strip_compat(image: Image, tables: Tables, driver: str | None = None, gpu: G
     staying = [f"{copy}: {reasons[copy]}" for copy in kept]
     if doomed and any(files.names(database) for database in _RPM_DATABASES):
         staying.append("the package's entry in the RPM database, which only `rpm -e --justdb` can remove")
+    if packages := _driver_packages(files, doomed):
+        staying.append(f"the entries of {', '.join(packages)} in the package database, and their other files")
     if removed:
         dirty = {position for position, copies in enumerate(held) if set(copies) & set(doomed)}
         image = _rebuild(image, contents, dirty, removal, env)
@@ -63,6 +66,9 @@ def _decide(copy: CompatCopy, driver: str | None, gpu: Gpu | None) -> tuple[bool
     """Whether the copy stays, and why."""
     if driver is None:
         return False, "no driver was named to keep it for"
+    if isinstance(copy, DriverCopy):
+        is_same = is_within(copy.library.version, driver)
+        return is_same, f"they {'match' if is_same else 'do not match'} driver {driver}"
     obstacle = compat_obstacle(copy.library, driver, gpu)
     if obstacle and obstacle.certain:
         return False, obstacle.reason
@@ -75,7 +81,19 @@ def _decide(copy: CompatCopy, driver: str | None, gpu: Gpu | None) -> tuple[bool
 def _copies_in(members: LayerContents, tables: Tables) -> list[CompatCopy]:
     files = {entry.path: content for entry, content in members if entry.kind == "file"}
     files |= {entry.path: files.get(entry.target) for entry, _ in members if entry.kind == "hardlink"}
-    return copies_among(files.items(), tables)
+    compat = copies_among(files.items(), tables)
+    return [*compat, *drivers_among(files, compat)]
+
+
+def _only_compat(copies: list[CompatCopy]) -> list[CompatCopy]:
+    return [copy for copy in copies if not isinstance(copy, DriverCopy)]
+
+
+def _driver_packages(files: Files, doomed: list[CompatCopy]) -> list[str]:
+    """A driver's packages depend on each other, so their entries are left to apt."""
+    versions = {copy.library.version for copy in doomed if isinstance(copy, DriverCopy)}
+    installed = dpkg.installed_packages((files.content(dpkg.STATUS) or Content()).data or b"")
+    return [package.name for package in installed if package.version.partition("-")[0] in versions]
 
 
 def _requirement(files: Files, env: Mapping[str, str], doomed: list[CompatCopy], kept: list[CompatCopy]) -> str | None:

@@ -7,7 +7,7 @@ from builder.loader.contents import Files
 from builder.loader.elf import ElfFacts
 
 # For each architecture: its name in paths, its ELF machine, and the flags of its entries in ld.so.cache.
-_ARCHITECTURES = {"amd64": ("x86_64", 62, 0x0303), "arm64": ("aarch64", 183, 0x0A03)}
+ARCHITECTURES = {"amd64": ("x86_64", 62, 0x0303), "arm64": ("aarch64", 183, 0x0A03)}
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Abi:
 
 
 def abi_of(files: Files, architecture: str) -> Abi:
-    if architecture not in _ARCHITECTURES:
-        raise InputError(f"The image is for {architecture}; only {' and '.join(_ARCHITECTURES)} are modelled.")
-    cpu, machine, cache_flags = _ARCHITECTURES[architecture]
+    if architecture not in ARCHITECTURES:
+        raise InputError(f"The image is for {architecture}; only {' and '.join(ARCHITECTURES)} are modelled.")
+    cpu, machine, cache_flags = ARCHITECTURES[architecture]
     lib = "lib64" if files.find("/lib64/libc.so.6") else f"lib/{cpu}-linux-gnu"
     return Abi(cpu, machine, cache_flags, lib)

@@ -9,7 +9,7 @@ from typing import IO
 from zlib_ng import zlib_ng
 
 from builder.documents import Record
-from builder.loader.binary import Binary, MalformedElf, Strings
+from builder.loader.binary import MAX_TABLE_BYTES, Binary, MalformedElf, Strings
 from builder.loader.elf_layout import DynamicTag, ElfLayout
 from builder.loader.fatbin import KernelGroup, read_fatbins
 from builder.loader.symbols import read_symbols
@@ -19,6 +19,9 @@ _DF_1_NODEFLIB = 0x800
 _COMPAT_NOTE = ".note.cuda.fwd_compatibility"
 _NCCL_BANNER = re.compile(rb"NCCL version (\d+\.\d+\.\d+)")
 _NCCL_PLUGIN_SYMBOL = re.compile(rb"ncclNetPlugin_v\d+(?=\0)")
+# Reading every library's constants would slow the scan down, so it is done for those whose names a check follows.
+_OPENS_BY_NAME = re.compile(r"lib(torch_cuda|cudnn|nvrtc|fabric|nccl-net[\w-]*)\.so")
+_LIBRARY_NAME = re.compile(rb"lib[\w+-]{1,60}\.so(?:\.\d+)*(?=\0)")
 
 
 class ElfFacts(Record):
@@ -44,6 +47,8 @@ class ElfFacts(Record):
     nccl_version: str | None = None
     # The versions of the network plugin interface that an NCCL looks for.
     nccl_plugin_symbols: tuple[str, ...] = ()
+    # These are the names of libraries among its constants, which it may hand to dlopen.
+    named_libraries: tuple[str, ...] = ()
 
     @cached_property
     def exports(self) -> frozenset[str]:
@@ -98,6 +103,7 @@ def read_elf(file: IO[bytes]) -> ElfFacts:
         compat_note=_compat_note(elf),
         nccl_version=nccl_version,
         nccl_plugin_symbols=nccl_plugin_symbols,
+        named_libraries=_named_libraries(elf) if _OPENS_BY_NAME.match(soname or "") else (),
     )
 
 
@@ -119,11 +125,20 @@ def _compat_note(elf: ElfLayout) -> str | None:
 
 def _nccl(elf: ElfLayout) -> tuple[str | None, tuple[str, ...]]:
     """From the library's own strings, because the name of a wheel may not be that of the file that won."""
-    section = elf.sections.get(".rodata")
-    constants = elf.binary.read(*section, "constants") if section else b""
+    constants = _constants(elf)
     banner = _NCCL_BANNER.search(constants)
     symbols = {symbol.decode() for symbol in _NCCL_PLUGIN_SYMBOL.findall(constants)}
     return banner[1].decode() if banner else None, tuple(sorted(symbols))
+
+
+def _named_libraries(elf: ElfLayout) -> tuple[str, ...]:
+    return tuple(sorted({name.decode() for name in _LIBRARY_NAME.findall(_constants(elf))}))
+
+
+def _constants(elf: ElfLayout) -> bytes:
+    """A build that links CUDA statically has more constants than the limit, and is not malformed for that."""
+    section = elf.sections.get(".rodata")
+    return elf.binary.read(section.offset, min(section.size, MAX_TABLE_BYTES), "constants") if section else b""
 
 
 def _pack(symbols: Iterable[str]) -> str:

@@ -5,8 +5,9 @@ import datetime
 import pytest
 
 from builder.matrix.config import Waiver
-from tests.support.layers import whiteout
+from tests.support.layers import Symlink, whiteout
 from tests.support.libraries import library
+from tests.support.training_images import SITE
 
 OFI, FABRIC = "/opt/amazon/ofi-nccl/lib", "/opt/amazon/efa/lib"
 ON_PATH = {"LD_LIBRARY_PATH": f"{OFI}:{FABRIC}"}
@@ -88,6 +89,18 @@ def test_a_plugin_that_does_not_load(audit, software, env, message):
     layer = {} if software is None else efa_software(**software)
     assert message in audit(layer, env=env, efa=True).errors["efa-fallback"]
     assert not audit(layer, env=env).errors
+
+
+@pytest.mark.parametrize("opener", [f"{OFI}/libnccl-net.so", f"{FABRIC}/libfabric.so.1"])
+def test_software_that_opens_cudart_by_its_bare_name(audit, opener):
+    fabric = library("libfabric.so.1", strings=["libcudart.so"] * ("fabric" in opener))
+    plugin = library(
+        "libnccl-net.so", defines=["ncclNetPlugin_v10"], needs=[fabric], strings=["libcudart.so"] * ("nccl" in opener)
+    )
+    software = {f"{OFI}/libnccl-net.so": plugin, f"{FABRIC}/libfabric.so.1": fabric}
+    assert f"{opener} opens libcudart.so" in audit(software, env=ON_PATH, efa=True).errors["efa-fallback"]
+    link = {f"{OFI}/libcudart.so": Symlink(f"{SITE}/nvidia/cuda/lib/libcudart.so.12")}
+    assert audit(software, link, env=ON_PATH, efa=True).is_clean
 
 
 def test_huge_pages_left_on(audit):

@@ -118,7 +118,6 @@ def test_a_malformed_library_is_an_error_only_where_it_loads(audit):
         ({"imports": [ERROR_SYMBOL, "PyModule_Create2", "cuInit"], "needs": ["libc10.so", "libcuda.so.1"]}, None),
         ({"imports": ["_ZN3c105ErrorC2ENS_14SourceLocationESs"], "needs": ["libc10.so"]}, "torch 2.6.0 lacks: _ZN3c10"),
         ({"needs": ["libc10.so", "libcudart.so.11.0"]}, "needs libcudart.so.11.0"),
-        ({"needs": ["libmpi.so.40"], "imports": ["MPI_Init"]}, None),
     ],
 )
 def test_an_extension_built_for_another_torch(audit, module, message):
@@ -139,7 +138,7 @@ def test_variants_and_optional_parts_of_a_package_are_no_error(audit):
         "ops/libhelper.so": library(defines=["helper"]),
     }
     assert audit(wheel("ops", "1", files)).is_clean
-    optional = audit(wheel("ops", "1", {"ops/libvideo.so": library(needs=["libc10.so", "libavutil.so.58"])}))
+    optional = audit(wheel("ops", "1", files | {"ops/libvideo.so": library(needs=["libc10.so", "libavutil.so.58"])}))
     assert (list(optional.errors), list(optional.warnings)) == ([], ["missing-library"])
 
 

@@ -13,9 +13,9 @@ from builder.oci.layout import LocalStore
 from builder.rules.hardware import Node, find_gpu
 from builder.rules.spellings import LAUNCHERS
 from builder.rules.tables import shipped_tables
-from tests.support.layers import store_layer
+from tests.support.layers import store_layer, whiteout
 from tests.support.libraries import library
-from tests.support.training_images import SITE
+from tests.support.training_images import SITE, compat_files
 
 pytestmark = pytest.mark.real
 
@@ -72,6 +72,43 @@ def test_torch_opens_its_own_nvjitlink_whatever_the_library_path_says(image):
     toolkit = {"/usr/local/nvidia/lib64/libnvJitLink.so.13": library("libnvJitLink.so.13")}
     variant = make_image(LocalStore(), image.config, [*image.layers, store_layer(LocalStore(), toolkit)])
     assert problems(audit_image(variant, [NODE], TABLES), NODE) == []
+
+
+COMPAT = "/usr/local/cuda-13.0/compat"
+CUDNN, CUDA = f"{SITE}/nvidia/cudnn/lib", f"{SITE}/nvidia/cu13/lib"
+MISSING_LIBRARY, BAD_VARIABLE = ("error", "missing-library"), ("error", "bad-variable")
+
+
+@pytest.mark.parametrize(
+    ("change", "answer"),
+    [
+        pytest.param({"compat": True}, None, id="compat on no path"),
+        pytest.param({"compat": True, "env": {"LD_LIBRARY_PATH": COMPAT}}, ("error", "cuda-compat"), id="compat"),
+        pytest.param({"gone": f"{CUDNN}/libcudnn_engines_precompiled.*"}, ("warning", "missing-file"), id="engines"),
+        pytest.param({"gone": f"{CUDNN}/libcudnn_adv.*"}, MISSING_LIBRARY, id="cudnn_adv"),
+        pytest.param({"gone": f"{SITE}/torchvision/_C*.so"}, ("error", "missing-file"), id="torchvision"),
+        pytest.param({"env": {"NCCL_ALGO": "Tree"}}, BAD_VARIABLE, id="tree"),
+        pytest.param({"gone": f"{CUDA}/libcusolver.so*"}, MISSING_LIBRARY, id="cusolver"),
+        pytest.param({"gone": f"{CUDA}/libnvrtc-builtins.so*"}, MISSING_LIBRARY, id="builtins"),
+        pytest.param({"env": {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:true"}}, BAD_VARIABLE, id="allocator"),
+        pytest.param({"env": {"NCCL_NET": "Libfabric"}}, BAD_VARIABLE, id="no plugin"),
+        pytest.param({"gone": "/usr/include/python3.11/Python.h"}, ("warning", "jit-toolchain"), id="Python.h"),
+        pytest.param({"env": {"NCCL_SOCKET_IFNAME": "^docker,lo,veth"}}, None, id="interface"),
+        pytest.param({"gone": f"{SITE}/torch/lib/libtorch_cuda_linalg.so"}, MISSING_LIBRARY, id="linalg"),
+        pytest.param({"gone": f"{SITE}/torch/include {SITE}/nvidia/*/include {SITE}/*/*/tests"}, None, id="trimmed"),
+    ],
+)
+def test_the_damage_that_was_tried_on_a_gpu(image, change, answer):
+    """docs/hardware.md says what real work did on an H200 with such images. The last two rows did not run there."""
+    layer = compat_files(COMPAT, "580.95.05", [535, 570, 580], "13.0") if change.get("compat") else {}
+    for pattern in change.get("gone", "").split():
+        paths = read_contents(image).files.glob(pattern)
+        assert paths
+        layer |= {marker: content for path in paths for marker, content in whiteout(path).items()}
+    config = image.config.with_env(image.config.env | change.get("env", {}))
+    damaged = make_image(LocalStore(), config, [*image.layers, store_layer(LocalStore(), layer)])
+    node = Node("580.178.04", find_gpu("H200", TABLES))
+    assert problems(audit_image(damaged, [node], TABLES), node) == ([answer] if answer else [])
 
 
 def test_nccl_2_29_3_is_refused_for_its_missing_symbols(with_nccl):

@@ -238,3 +238,29 @@ def test_the_command_prints_what_it_removed_and_leaves_the_source(cli, image, tm
     assert "replace the source" in cli("strip", "oci:in", "-o", "oci:./in:latest", expect=2).err
     assert "replace the source" in cli("strip", "oci:out", "-o", "oci:out:v1", expect=2).err
     assert "--gpu needs --driver" in cli("strip", "oci:in", "-o", "oci:out", "--gpu", "T4", expect=2).err
+
+
+@pytest.mark.parametrize(("driver", "stays"), [([], False), (["--driver", "535.104.05"], True)])
+def test_a_whole_drivers_libraries_go_unless_the_node_has_that_driver(cli, image, driver, stays):
+    files = {
+        "/opt/drv/libcuda.so.535.104.05": libcuda("535.104.05"),
+        "/opt/drv/libcuda.so.1": Symlink("libcuda.so.535.104.05"),
+        "/opt/drv/libnvidia-ml.so.535.104.05": library("libnvidia-ml.so.1"),
+        "/opt/drv/libother.so": library(),
+        STATUS: dpkg_status(libnvidia_compute_535="535.104.05-0ubuntu1"),
+    }
+    image(torch_wheels(), files, env=ENV | {"LD_LIBRARY_PATH": "/opt/drv"})
+    node = ("--driver", "550.127.05", "--gpu", "A10G")
+    cli("audit", "oci:in", *node, expect=1)
+
+    printed = cli("strip", "oci:in", "-o", "oci:out", *driver).out
+
+    assert f"{'Kept' if stays else 'Removed'} the libraries of driver 535.104.05 in /opt/drv" in printed
+    assert ("libnvidia-compute-535" in printed) != stays
+    assert "libother" not in printed
+    assert ("driver-libs-in-image" in cli("audit", "oci:out", *node, expect=int(stays)).out) == stays
+
+
+def test_a_stub_that_still_loads_is_no_success(cli, image):
+    image({"/opt/stubs/libcuda.so.1": library("libcuda.so.1")}, env=ENV | {"LD_LIBRARY_PATH": "/opt/stubs"})
+    assert "error stub-libcuda" in cli("strip", "oci:in", "-o", "oci:out", expect=1).out

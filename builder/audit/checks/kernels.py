@@ -66,21 +66,21 @@ def _check_extensions(job: Simulation, gpu: Gpu) -> Iterator[Finding]:
     packages: dict[str, dict[Extension, _Coverage]] = defaultdict(dict)
     for extension in job.inventory.extensions:
         if extension.elf.kernels and not extension.is_for_one_gpu:
-            packages[extension.package][extension] = _coverage(extension.elf.kernels, gpu)
+            packages[extension.distribution][extension] = _coverage(extension.elf.kernels, gpu)
     for package, libraries in packages.items():
         ptx = {found: _ptx_problem(job, found.path, gpu, coverage) for found, coverage in libraries.items()}
         working = {found.family for found, it in libraries.items() if it.covered == it.total and not ptx[found]}
         doubtful = {found: it for found, it in libraries.items() if found.family not in working}
-        yield from filter(None, map(ptx.get, doubtful))
+        yield from (problem.about(package) for problem in map(ptx.get, doubtful) if problem)
         gaps = {found: it for found, it in doubtful.items() if it.covered < it.total}
         # A package may pick among its libraries by GPU, so one that runs is enough to make it no error.
         if gaps and any(it.is_enough for it in libraries.values()):
             parts = some_of(f"{found.name} ({it.total - it.covered} of {it.total})" for found, it in gaps.items())
             message = f"Some GPU source files of {package} have no code for {gpu}, and fail if it calls them: {parts}."
-            yield finding("arch-mismatch", message, severity="warning")
+            yield finding("arch-mismatch", message, severity="warning").about(package)
         elif gaps:
             extension, coverage = next(iter(gaps.items()))
-            yield finding("arch-mismatch", _gap(extension.path, gpu, extension.elf.kernels, coverage))
+            yield finding("arch-mismatch", _gap(extension.path, gpu, extension.elf.kernels, coverage)).about(package)
 
 
 def _general(groups: Sequence[KernelGroup]) -> Sequence[KernelGroup]:

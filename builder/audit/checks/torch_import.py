@@ -11,8 +11,6 @@ from builder.loader.process import Library
 from builder.rules.findings import Finding, Severity, finding
 from builder.rules.versions import is_older, major_minor
 
-_BASE_TOO_OLD = "Use a newer base, or wheels that are built for this one."
-
 
 def missing_nccl_symbols(job: Simulation, nccl: Library | None) -> tuple[str, ...]:
     if not (nccl and job.libtorch_cuda):
@@ -44,15 +42,13 @@ def check_torch_import(job: Simulation) -> Iterator[Finding]:
 
 
 def _gap_finding(job: Simulation, gap: Gap) -> Finding:
-    provider, message = gap.provider, f"torch cannot load its libraries: {gap.describe(job)}"
+    provider, found = gap.provider, gap.finding(job, "torch cannot load its libraries:", "undefined-symbol")
     if provider and provider is job.libnccl:
-        return finding("nccl-skew", f"{message} That is NCCL {job.nccl_version or 'of an unknown version'}.")
+        return finding("nccl-skew", f"{found.message} That is NCCL {job.nccl_version or 'of an unknown version'}.")
     for library in filter(None, (provider, gap.library)):
-        if wheel_copy := _shadowed_copy(job, library):
-            return finding("lib-shadowing", f"{message} The wheel's own {wheel_copy} is passed over.")
-    if provider and not job.inventory.site_of(job.real_path(provider.path)):
-        return finding("extension-abi", message, fix=_BASE_TOO_OLD)
-    return finding("undefined-symbol", message)
+        if found.rule != "lib-shadowing" and (wheel_copy := _shadowed_copy(job, library)):
+            return finding("lib-shadowing", f"{found.message} The wheel's own {wheel_copy} is passed over.")
+    return found
 
 
 def _shadowed_copy(job: Simulation, library: Library) -> str | None:
