@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -89,17 +90,37 @@ def _chunks(
             raise InputError(f"{path} does not exist.")
         return read_chunks(path)
 
+    return download(lambda headers: _get(url, login, certificate_file, proxy, headers))
+
+
+def fetch_range(
+    url: str,
+    start: int,
+    size: int,
+    *,
+    login: tuple[str, str] | None = None,
+    certificate_file: str | None = None,
+    proxy: str | None = None,
+) -> bytes | None:
+    """None means that it cannot be had. A whole download then either works or says why not."""
+    with suppress(HttpError, requests.RequestException):
+        last = start + size - 1
+        with _get(url, login, certificate_file, proxy, {"Range": f"bytes={start}-{last}"}) as response:
+            if response.headers.get("Content-Range", "").startswith(f"bytes {start}-{last}/"):
+                return response.content
+    return None
+
+
+def _get(
+    url: str, login: tuple[str, str] | None, certificate_file: str | None, proxy: str | None, headers: dict[str, str]
+) -> requests.Response:
     proxies = {"http": proxy, "https": proxy} if proxy and not should_bypass_proxies(url, None) else None
-
-    def get(headers: dict[str, str]) -> requests.Response:
-        response = send(
-            _session(), "GET", url, headers=headers, auth=login, verify=certificate_file, proxies=proxies, stream=True
-        )
-        if response.status_code not in (200, 206):
-            raise HttpError.from_response(response)
-        return response
-
-    return download(get)
+    response = send(
+        _session(), "GET", url, headers=headers, auth=login, verify=certificate_file, proxies=proxies, stream=True
+    )
+    if response.status_code not in (200, 206):
+        raise HttpError.from_response(response)
+    return response
 
 
 @cache

@@ -9,9 +9,12 @@ from packaging.utils import canonicalize_name
 from builder import progress
 from builder.assemble.base import pin_base
 from builder.assemble.compat import compat_files
+from builder.assemble.consistency import foresee
 from builder.assemble.dockerfile import generated_files
 from builder.assemble.efa import with_installer_pinned
+from builder.assemble.files import require_sources
 from builder.assemble.source_builds import Workshop
+from builder.assemble.steps import package_step
 from builder.assemble.workbench import Workbench
 from builder.engine.choice import open_engine
 from builder.engine.protocol import Engine
@@ -20,6 +23,7 @@ from builder.files import write_atomically
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
 from builder.matrix.recipe import Recipe, recipe_of
+from builder.network import is_offline
 from builder.outcomes import Outcomes, for_each
 from builder.rules.tables import Tables
 from builder.rules.verdict import judge_alone
@@ -27,6 +31,7 @@ from builder.rules.versions import Change, changes_between
 from builder.wheels.lockfile import Lock, LockedBase, current_lock, lock_path, read_lock, stack_of
 from builder.wheels.locking import resolve_lock
 from builder.wheels.resolve import Keep
+from builder.wheels.venv import Venv
 from builder.workspace import Workspace
 
 
@@ -65,7 +70,16 @@ def lock_cell(
     matrix: Matrix, cell: Cell, engine: Engine, upgrade: Upgrade | None = None, *, locked: bool = False
 ) -> Locked:
     """The engine is used only for a source package that must run to name its dependencies."""
-    return lock_recipe(recipe_of(cell), matrix.workspace, matrix.tables, engine, upgrade, locked=locked)
+    recipe = recipe_of(cell)
+    result = lock_recipe(recipe, matrix.workspace, matrix.tables, engine, upgrade, locked=locked)
+    # Pins that stay must need no network, so only the cache is asked about them.
+    foresee(package_step(recipe, result.lock), Venv(recipe.python), supply=None)
+    try:
+        require_sources(recipe)
+    except InputError as error:
+        # The pins are good, and the machine that builds may make or fetch the files first.
+        progress.warn(f"`build` will refuse {recipe.name}. {error}")
+    return result
 
 
 def lock_recipe(
@@ -104,6 +118,10 @@ def _base(recipe: Recipe, kept: Lock | None) -> LockedBase:
 
 def _resolve(bench: Workbench, keep: Keep) -> Lock:
     lock = resolve_lock(bench.recipe, bench.base, keep, Workshop(bench))
+    for note in foresee(
+        package_step(bench.recipe, lock), Venv(bench.recipe.python), None if is_offline() else bench.supply
+    ):
+        progress.say(f"note: {note}")
     compat = compat_files(bench.recipe, bench.base, bench.tables).library if bench.recipe.compat else None
     return lock.model_copy(update={"compat": compat})
 

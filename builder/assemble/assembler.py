@@ -1,4 +1,4 @@
-"""Carry out a list of steps on an image. Only the system layer and the bytecode need a container."""
+"""Carry out a list of steps on an image. Only the system layer, the bytecode and `after` need a container."""
 
 import shlex
 from collections.abc import Callable, Mapping, Sequence
@@ -6,10 +6,12 @@ from contextlib import ExitStack
 
 from builder import progress
 from builder.assemble import steps
+from builder.assemble.after import after_layer
 from builder.assemble.bytecode import Compiler
 from builder.assemble.compat import compat_files
 from builder.assemble.efa import ARCHIVE, intact_installer
 from builder.assemble.files import OwnFiles
+from builder.assemble.links import link_layer
 from builder.assemble.wheel_layers import wheel_layers
 from builder.assemble.workbench import Workbench
 from builder.cuda_compat.strip import strip_compat
@@ -46,19 +48,20 @@ class Assembler:
 
     def carry_out(self, todo: Sequence[steps.Step]) -> Image:
         """The resulting image, in the local store."""
-        # The files are read first, so that a missing one is reported before a long compilation.
-        copies = (step for step in todo if isinstance(step, steps.CopyFiles))
-        own_files = {step.key: OwnFiles(self._bench.recipe.folder, step.key, step.table) for step in copies}
         for step in todo:
             match step:
                 case steps.StripCompat():
                     self._strip_compat()
-                case steps.CopyFiles(key):
-                    self._add(key, own_files[key].layer_on(self._image()))
+                case steps.CopyFiles(key, table):
+                    self._add(key, OwnFiles(self._bench.recipe.folder, key, table).layer_on(self._image()))
                 case steps.InstallSystem():
                     self._install_system(step)
                 case steps.InstallPackages():
                     self._install_packages(step)
+                case steps.LinkLibraries(title):
+                    self._add(title, link_layer(step, self._image()))
+                case steps.RunAfter():
+                    self._add("after", after_layer(step, self._image(), self._bench))
                 case steps.SetEnv(env):
                     self._set_env(env)
                 case steps.AddCompat():
@@ -113,7 +116,7 @@ class Assembler:
         installed = Installed.of([*step.wheels.wheels, *built])
         with ExitStack() as cleanup:
             compiler = Compiler(self._bench, self._image(), cleanup)
-            for title, layer in wheel_layers(installed, step.repin, self._bench, compiler, self._on_layer):
+            for title, layer in wheel_layers(installed, step, self._bench, compiler, self._on_layer):
                 self._add(title, layer)
 
     def _configure(self, step: steps.Configure) -> None:

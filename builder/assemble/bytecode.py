@@ -26,8 +26,9 @@ _CONTAINER_SECONDS = 4 * 3600
 
 
 def source_batches(wheel: Wheel) -> list[list[LayerFile]]:
+    """What is omitted stays in, since a batch's bytecode is remembered under its wheel and its first file."""
     site = f"{wheel.venv.site_packages}/"
-    sources = (file for file in wheel.files if file.path.endswith(".py") and file.path.startswith(site))
+    sources = (file for file in wheel.shipped_files if file.path.endswith(".py") and file.path.startswith(site))
     batches: list[list[LayerFile]] = []
     size = _BATCH_BYTES
     for file in sorted(sources, key=lambda file: file.path):

@@ -8,21 +8,23 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from urllib.parse import quote
 
 from packaging.version import Version
 
 from builder.assemble import steps
 from builder.assemble.efa import ARCHIVE, dockerfile_stage
+from builder.assemble.links import link_commands
 from builder.matrix.bases import bootstrap_suite
 from builder.matrix.recipe import Recipe
 from builder.matrix.requests import Location
 from builder.network import redact
 from builder.oci.reference import parse_reference
 from builder.resources import script_commands
-from builder.wheels import repin
+from builder.wheels import omit, repin
 from builder.wheels.environments import BuildEnvironment, Installed
-from builder.wheels.lockfile import Lock, LockedSource, LockedWheel
+from builder.wheels.lockfile import Lock, LockedSource
 from builder.wheels.toolchain import PIP_OPTIONS
 from builder.wheels.venv import INTERPRETER, Venv
 
@@ -54,6 +56,7 @@ class _Writer:
 
     def dockerfile(self) -> str:
         recipe, lock = self.recipe, self.lock
+        tools = "uv packaging" if steps.package_step(recipe, lock).replaced else "uv"
         paragraphs = [
             [
                 _GENERATED,
@@ -71,7 +74,7 @@ class _Writer:
             [
                 "FROM ${SYSTEM} AS uv",
                 "ARG PIP_INDEX_URL",
-                f"RUN python{recipe.python} -m venv /uv && /uv/bin/pip install --no-cache-dir uv",
+                f"RUN python{recipe.python} -m venv /uv && /uv/bin/pip install --no-cache-dir {tools}",
             ],
             *map(self._source_stage, lock.sources),
             ["FROM ${SYSTEM}", "ARG UV_DEFAULT_INDEX", *self._spell(steps.image_steps(recipe, lock))],
@@ -87,10 +90,15 @@ class _Writer:
                     mount = f"--mount=from=efa,source={ARCHIVE},target={ARCHIVE}{_INDENT}" * needs_efa_installer
                     yield f"RUN {mount}" + f";{_INDENT}".join(commands)
                     yield from (f"RUN {json.dumps(['sh', '-c', command])}" for command in users_commands)
-                case steps.InstallPackages(wheels, sources, replacement):
-                    yield self._install(wheels, requirements)
-                    yield from map(_install_built, sources)
-                    yield from [self._repin(replacement)] if replacement else []
+                case steps.InstallPackages(wheels, sources):
+                    installs = [self._install(wheels, requirements), *map(_install_built, sources)]
+                    yield from (self._omitting(install, step.omission) for install in installs)
+                    yield from [self._repin(step.replaced)] if step.replaced else []
+                case steps.LinkLibraries():
+                    yield "RUN " + f";{_INDENT}".join(link_commands(step))
+                case steps.RunAfter(commands, folder):
+                    yield from [f"WORKDIR {_quoted(folder)}"] if folder else []
+                    yield from (f"RUN {json.dumps(['/bin/sh', '-c', command])}" for command in commands)
                 case steps.SetEnv(env):
                     yield _assignments("ENV", env)
                 case steps.Configure(labels, user, workdir, command):
@@ -120,10 +128,21 @@ class _Writer:
             lines.append("--index-strategy unsafe-first-match")
         return _INDENT.join([*lines, "-r /tmp/requirements.txt"])
 
-    def _repin(self, wheel: LockedWheel) -> str:
-        mount = self._mounted("repin.py", f"{_GENERATED}\n{inspect.getsource(repin)}", "/tmp/repin.py")
-        torch = f"{Venv(self.recipe.python).site_packages}/torch-*.dist-info"
-        return _INDENT.join([f"RUN {mount}", f"{INTERPRETER} /tmp/repin.py {torch} {wheel.name} {wheel.version}"])
+    def _script(self, module: ModuleType) -> str:
+        """A mount of the module's copy, in /tmp."""
+        name = f"{module.__name__.rpartition('.')[2]}.py"
+        return self._mounted(name, f"{_GENERATED}\n{inspect.getsource(module)}", f"/tmp/{name}")
+
+    def _omitting(self, install: str, omission: omit.Omission) -> str:
+        """The files go in the RUN that installs them, or a lower layer would still hold them."""
+        if not omission.globs:
+            return install
+        command = shlex.join([INTERPRETER, "-B", "/tmp/omit.py", omission.site_packages, *omission.globs])
+        return _INDENT.join([f"RUN {self._script(omit)}", install.removeprefix("RUN "), f"&& {command}"])
+
+    def _repin(self, packages: Sequence[str]) -> str:
+        command = f"/uv/bin/python -B /tmp/repin.py {Venv(self.recipe.python).site_packages} {' '.join(packages)}"
+        return _INDENT.join([f"RUN {self._script(repin)}", "--mount=from=uv,source=/uv,target=/uv", command])
 
     def _source_stage(self, pin: LockedSource) -> list[str]:
         workshop = steps.workshop_steps(self.recipe, self.lock.base, BuildEnvironment.of(self.lock, pin))

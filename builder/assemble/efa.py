@@ -16,8 +16,9 @@ DOWNLOADS = "https://efa-installer.amazonaws.com"
 # The system script finds the installer here.
 ARCHIVE = "/aws-efa-installer.tar.gz"
 PROGRAM_FOLDERS = ("/opt/amazon/efa/bin", "/opt/amazon/openmpi/bin")
+PLUGIN_FOLDER = "/opt/amazon/ofi-nccl/lib"
 # ldconfig would not do: it leaves out a link such as libnccl-net.so, whose name is not the library's own.
-LIBRARY_FOLDERS = ("/opt/amazon/efa/lib", "/opt/amazon/ofi-nccl/lib", "/opt/amazon/openmpi/lib")
+LIBRARY_FOLDERS = ("/opt/amazon/efa/lib", PLUGIN_FOLDER, "/opt/amazon/openmpi/lib")
 
 
 def with_installer_pinned(recipe: Recipe, base: LockedBase, earlier: Lock | None) -> LockedBase:

@@ -4,6 +4,7 @@ import posixpath
 import tarfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from builder.engine.docker.sdk import DockerIgnore
@@ -12,6 +13,7 @@ from builder.files import file_sha256, read_chunks
 from builder.hashing import fingerprint
 from builder.loader.contents import Files, read_contents
 from builder.matrix.reading import read_text
+from builder.matrix.recipe import Recipe
 from builder.oci.filesystem import WHITEOUT
 from builder.oci.image import Image, Layer
 from builder.oci.layer import END_OF_ARCHIVE, FILE_TIME, tar_member, tar_padding, write_layer
@@ -27,8 +29,12 @@ class _Item:
     source: Path
     kind: bytes
     mode: int
-    # A file's hash, or a link's target.
-    content: str = ""
+    # Only a link has one.
+    target: str = ""
+
+    @property
+    def content(self) -> str:
+        return file_sha256(self.source) if self.kind == tarfile.REGTYPE else self.target
 
 
 class OwnFiles:
@@ -47,7 +53,7 @@ class OwnFiles:
                 raise InputError(f"{key}: {ignore_file} leaves out {name}.")
             self._items |= items
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         return fingerprint({path: (item.kind.decode(), item.mode, item.content) for path, item in self._items.items()})
 
@@ -76,7 +82,7 @@ class OwnFiles:
             yield path, _Item(source, tarfile.SYMTYPE, 0o777, str(source.readlink()))
         elif source.is_file():
             mode = 0o755 if source.stat().st_mode & 0o100 else 0o644
-            yield path, _Item(source, tarfile.REGTYPE, mode, file_sha256(source))
+            yield path, _Item(source, tarfile.REGTYPE, mode)
         else:
             raise InputError(f"{self._key}: {source} is not a file, a folder or a link.")
 
@@ -97,9 +103,7 @@ class OwnFiles:
             elif existing and not existing.is_folder:
                 raise InputError(f"{self._key}: {path} is a file in the image, so nothing can be copied into it.")
             else:
-                # The topmost layer decides a folder's mode and owner, so it repeats them: think of /tmp and /root.
-                member.type, member.mode = tarfile.DIRTYPE, existing.entry.mode if existing else 0o755
-                member.uid, member.gid = (existing.entry.uid, existing.entry.gid) if existing else (0, 0)
+                member = folder_member(path, below)
             yield from _with_content(member, item)
         yield END_OF_ARCHIVE
 
@@ -111,6 +115,21 @@ class OwnFiles:
         return posixpath.join(below.real_path(posixpath.dirname(path)), posixpath.basename(path))
 
 
+def require_sources(recipe: Recipe) -> None:
+    """This reads no file's content, so it can come before the slow steps."""
+    for key, table in {"system_files": recipe.system_files, "files": recipe.files}.items():
+        OwnFiles(recipe.folder, key, table)
+
+
+def folder_member(path: str, below: Files) -> tarfile.TarInfo:
+    """The topmost layer decides a folder's mode and owner, so this repeats them: think of /tmp and /root."""
+    member = tarfile.TarInfo(path[1:])
+    member.type, member.mode, member.mtime = tarfile.DIRTYPE, 0o755, FILE_TIME
+    if existing := below.find(path):
+        member.mode, member.uid, member.gid = existing.entry.mode, existing.entry.uid, existing.entry.gid
+    return member
+
+
 def _with_content(member: tarfile.TarInfo, item: _Item | None) -> Iterator[bytes]:
     if item and member.isreg():
         member.size = item.source.stat().st_size
@@ -118,5 +137,5 @@ def _with_content(member: tarfile.TarInfo, item: _Item | None) -> Iterator[bytes
         yield from read_chunks(item.source, size=member.size)
         yield tar_padding(member.size)
     else:
-        member.linkname = item.content if item else ""
+        member.linkname = item.target if item else ""
         yield from tar_member(member, None)

@@ -1,16 +1,19 @@
 """The steps that make an image, in order. The assembler carries them out, and the Dockerfile spells them."""
 
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from builder.assemble.efa import efa_commands
+from builder.assemble.efa import PLUGIN_FOLDER, efa_commands
 from builder.assemble.settings import image_env, image_labels
 from builder.matrix.recipe import Recipe
 from builder.resources import script_commands
+from builder.rules.versions import major
 from builder.wheels.environments import BuildEnvironment, Installed
 from builder.wheels.lockfile import Lock, LockedBase, LockedSource, LockedWheel
+from builder.wheels.omit import Omission
 from builder.wheels.toolchain import build_env
+from builder.wheels.venv import Venv
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,33 @@ class InstallPackages:
     sources: Sequence[LockedSource]
     # torch is made to require this wheel, in place of the release that it pins.
     repin: LockedWheel | None
+    # Every package is made to accept whichever release of these is installed.
+    overridden: Sequence[str] = ()
+    omission: Omission = field(default_factory=Omission)
+
+    @property
+    def replaced(self) -> list[str]:
+        """The packages whose installed release need not be the one that others ask for."""
+        return sorted({*self.overridden, *([self.repin.name] if self.repin else [])})
+
+
+@dataclass(frozen=True)
+class LinkLibraries:
+    """Give each library that matches the glob its name without a version, as a link in the folder."""
+
+    title: str
+    libraries: str
+    folder: str
+    # These are further links, each with its target.
+    aliases: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RunAfter:
+    """One layer, made as root and with a network. Each command has a shell of its own."""
+
+    commands: Sequence[str]
+    folder: str | None
 
 
 @dataclass(frozen=True)
@@ -67,7 +97,18 @@ class Configure:
     command: Sequence[str] = ("/bin/bash",)
 
 
-Step = StripCompat | CopyFiles | InstallSystem | InstallPackages | SetEnv | AddCompat | AddSelftest | Configure
+Step = (
+    StripCompat
+    | CopyFiles
+    | InstallSystem
+    | InstallPackages
+    | SetEnv
+    | LinkLibraries
+    | AddCompat
+    | AddSelftest
+    | RunAfter
+    | Configure
+)
 
 
 def system_steps(recipe: Recipe, base: LockedBase) -> list[Step]:
@@ -81,15 +122,26 @@ def system_steps(recipe: Recipe, base: LockedBase) -> list[Step]:
 
 def image_steps(recipe: Recipe, lock: Lock) -> list[Step]:
     """From the system image to the cell's."""
+    toolkit = _toolkit_folder(recipe, lock)
     return [
-        _install(recipe, Installed.of(lock.wheels), lock.sources),
-        SetEnv(image_env(recipe, lock.base, lock.binaries)),
+        package_step(recipe, lock),
+        *_link_steps(recipe, toolkit),
+        SetEnv(image_env(recipe, lock.base, lock.binaries, toolkit)),
         *([AddCompat()] if recipe.compat else []),
         AddSelftest(),
         *([CopyFiles("files", recipe.files)] if recipe.files else []),
         *([SetEnv(recipe.env)] if recipe.env else []),
+        *([RunAfter(recipe.after, recipe.workdir)] if recipe.after else []),
         Configure(image_labels(recipe, lock), recipe.user, recipe.workdir),
     ]
+
+
+def package_step(recipe: Recipe, lock: Lock) -> InstallPackages:
+    return replace(
+        _install(recipe, Installed.of(lock.wheels), lock.sources),
+        overridden=sorted({request.name for request in recipe.overrides}),
+        omission=Omission(Venv(recipe.python).site_packages, tuple(sorted(set(recipe.omit)))),
+    )
 
 
 def workshop_steps(recipe: Recipe, base: LockedBase, environment: BuildEnvironment) -> list[Step]:
@@ -108,3 +160,20 @@ def system_commands(recipe: Recipe, base: LockedBase) -> list[str]:
 
 def _install(recipe: Recipe, wheels: Installed, sources: Sequence[LockedSource]) -> InstallPackages:
     return InstallPackages(wheels, sources, wheels.nccl if recipe.nccl else None)
+
+
+def _toolkit_folder(recipe: Recipe, lock: Lock) -> str | None:
+    """Where NVIDIA's wheels add up to a CUDA toolkit, if the stack has an nvcc that fits the cell's headers."""
+    if not (lock.version_of("nvidia-cuda-nvcc") or "").startswith(f"{recipe.cuda}."):
+        return None
+    return f"{Venv(recipe.python).site_packages}/nvidia/cu{major(recipe.cuda)}"
+
+
+def _link_steps(recipe: Recipe, toolkit: str | None) -> Iterator[LinkLibraries]:
+    if toolkit:
+        # flashinfer and CMake look in lib64, where an installed toolkit has its libraries.
+        yield LinkLibraries("CUDA_HOME", f"{toolkit}/lib/lib*.so.*", f"{toolkit}/lib", {f"{toolkit}/lib64": "lib"})
+    if recipe.efa:
+        # libfabric and the plugin open libcudart.so by that name.
+        runtime = f"{Venv(recipe.python).site_packages}/nvidia/*/lib/libcudart.so.{major(recipe.cuda)}"
+        yield LinkLibraries("libcudart.so for EFA", runtime, PLUGIN_FOLDER)

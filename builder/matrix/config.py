@@ -58,6 +58,13 @@ _Mount = Annotated[
     Text,
     shaped(r'/[^\x00-\x1f:,\\"]*|[^\x00-\x1f:,\\"]+:/[^\x00-\x1f:,\\"]+(:r[ow])?', "/PATH or HOST:/CONTAINER[:ro]"),
 ]
+InstalledGlob = Annotated[
+    Text,
+    shaped(
+        r"(/opt/venv/|(?![/~!]))(?!(.*/)?\.\.(/|$))[^\x00-\x1f\\]+",
+        "a glob of installed files, such as torch/include or **/*.a, that stays in /opt/venv",
+    ),
+]
 NotEmpty = Field(min_length=1)
 
 
@@ -103,8 +110,12 @@ class ImageSection(Section):
     """Packages to leave out even though another one requires them."""
     run: OneOrMore[Text] = ()
     """Shell commands that run as root in the system layer, after apt."""
+    after: OneOrMore[Text] = ()
+    """Shell commands that run as root in workdir, as a last layer, once the packages, files and env are in."""
+    omit: OneOrMore[InstalledGlob] = ()
+    """Installed files or folders to leave out, relative to site-packages. The wildcards are *, ? and **."""
     files: dict[AbsolutePath, ProjectPath] = {}
-    """For each path in the image, the file or folder to copy there. They are the top layer."""
+    """For each path in the image, the file or folder to copy there. They lie above the packages."""
     system_files: dict[AbsolutePath, ProjectPath] = {}
     """The same for files that apt or run needs, such as a CA or an apt source. They go in before both."""
     env: Annotated[dict[Variable, Value], LITERAL] = {}

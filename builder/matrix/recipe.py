@@ -114,7 +114,9 @@ class Recipe:
     # These are the compute capabilities of the pools that share the cell's CPU architecture.
     capabilities: frozenset[str] = _invalidates(Stage.SOURCE_BUILD, _as_set)
 
+    omit: tuple[str, ...] = _invalidates(Stage.IMAGE, _as_set)
     files: Mapping[str, str] = _invalidates(Stage.IMAGE)
+    after: tuple[str, ...] = _invalidates(Stage.IMAGE)
     env: Mapping[str, str] = _invalidates(Stage.IMAGE)
     labels: Mapping[str, str] = _invalidates(Stage.IMAGE)
     user: str | None = _invalidates(Stage.IMAGE)

@@ -54,6 +54,13 @@ def start_downloads(
     return downloads
 
 
+def addresses(wheels: Sequence[LockedWheel], resolver: Resolver, torch_index: str) -> dict[LockedWheel, str]:
+    """Where servers have those of the wheels that come from an index."""
+    indexed = [wheel for wheel in wheels if not _request_for(wheel, resolver)]
+    offers = _locate(indexed, resolver, torch_index)
+    return {wheel: offers[wheel.name].url for wheel in indexed if not offers[wheel.name].url.startswith("file:")}
+
+
 def _request_for(wheel: LockedWheel, resolver: Resolver) -> PackageRequest | None:
     """The requirement that gives this very file an address. A build's tools can hold another release of it."""
     request = resolver.direct.get(wheel.name)

@@ -32,6 +32,11 @@ def tier_of(wheel: LockedWheel) -> Tier:
     return Tier.TRITON if "triton" in wheel.name else Tier.TORCH
 
 
+def lowest_first(wheels: Iterable[LockedWheel]) -> list[LockedWheel]:
+    """Of two wheels that write one file, the image has the later one's."""
+    return [wheel for group in layer_groups(wheels, list(Tier)) for wheel in group]
+
+
 def layer_groups(wheels: Iterable[LockedWheel], tiers: Sequence[Tier]) -> list[tuple[LockedWheel, ...]]:
     """In each tier, a layer for each large wheel and then one for all the small ones."""
     by_name = sorted(wheels, key=lambda wheel: wheel.name)

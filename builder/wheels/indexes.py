@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from builder import toml
-from builder.downloads import CachedFile, fetch_file
+from builder.downloads import CachedFile, fetch_file, fetch_range
 from builder.errors import EnvironmentFault, InputError
 from builder.matrix.requests import expand_variables, hide_variables, refuse_broken_login
 from builder.matrix.requirements import IndexOption
@@ -45,17 +45,19 @@ class Indexes:
     def fetch(self, url: str, file: str, sha256: str | None, advance: Advance = lambda _: None) -> CachedFile:
         """Download as uv would connect. Without a login for an index on that server, requests consults netrc."""
         try:
-            return fetch_file(
-                url,
-                file,
-                sha256,
-                login=_login("", url) or self._logins.get(_server(url)),
-                certificate_file=self.uv_variables.get("SSL_CERT_FILE"),
-                proxy=self.uv_variables.get("HTTPS_PROXY"),
-                advance=advance,
-            )
+            return fetch_file(url, file, sha256, advance=advance, **self._access(url))
         except EnvironmentFault as error:
             raise EnvironmentFault(self.without_secrets(str(error))) from None
+
+    def fetch_range(self, url: str, start: int, size: int) -> bytes | None:
+        return fetch_range(url, start, size, **self._access(url))
+
+    def _access(self, url: str) -> dict[str, Any]:
+        return {
+            "login": _login("", url) or self._logins.get(_server(url)),
+            "certificate_file": self.uv_variables.get("SSL_CERT_FILE"),
+            "proxy": self.uv_variables.get("HTTPS_PROXY"),
+        }
 
 
 def find_indexes(project: Path, *other_urls: str, options: Sequence[IndexOption] = ()) -> Indexes:

@@ -1,25 +1,54 @@
-"""Make torch require another release of a package, or the next `pip install` would put its own pin back.
+"""Make packages require the releases that replaced their pins, or the next `pip install` would put those back.
 
-`build` imports this file, and a generated Dockerfile runs a copy of it, so it needs only the standard library.
+`build` imports this file, and a generated Dockerfile runs a copy of it, so it imports nothing of the builder's.
 """
 
 import re
 import sys
+from collections.abc import Mapping
+from importlib.metadata import distributions
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+# For each overridden package, this is the version that is installed, or None where the override removed it.
+Versions = Mapping[str, str | None]
 
 
 def repinned(metadata: bytes, package: str, version: str) -> bytes:
     name = re.sub("-", "[-_.]", package).encode()
-    pin = re.compile(rb"^(Requires-Dist: *" + name + rb") *\(?[=<>~!][^;\r\n]*", re.IGNORECASE | re.MULTILINE)
-    return pin.sub(rb"\1==" + version.encode(), metadata)
+    pattern = rb"^(Requires-Dist: *" + name + rb"(?: *\[[^]]*\])?) *(?:@ *\S+|\(?[=<>~!][^;\r\n]*)"
+    return re.sub(pattern, rb"\1==" + version.encode(), metadata, flags=re.IGNORECASE | re.MULTILINE)
 
 
-def repin_installed(dist_info: Path, package: str, version: str) -> None:
-    metadata, record = dist_info / "METADATA", dist_info / "RECORD"
-    metadata.write_bytes(repinned(metadata.read_bytes(), package, version))
-    # RECORD may list a file without a hash, but not with a wrong one.
-    record.write_bytes(re.sub(rb"(?m)^([^/]*\.dist-info/METADATA),.*", rb"\1,,", record.read_bytes()))
+def agreeing_with(metadata: bytes, versions: Versions) -> bytes:
+    """A requirement that the installed version meets stays as wide as it was."""
+
+    def agreed(line: re.Match[bytes]) -> bytes:
+        requirement = Requirement(" ".join(line[1].decode().split()))
+        name = canonicalize_name(requirement.name)
+        if name not in versions:
+            return line[0]
+        if (version := versions[name]) is None:
+            return b""
+        is_met = not requirement.url and requirement.specifier.contains(version, prereleases=True)
+        return line[0] if is_met else repinned(line[0], name, version)
+
+    # The README follows the first empty line.
+    fields, *readme = re.split(rb"(?<=\n)(\r?\n)", metadata, maxsplit=1)
+    return b"".join([re.sub(rb"(?m)^Requires-Dist: *(.+(?:\n[ \t].*)*)\n?", agreed, fields), *readme])
+
+
+def repin_installed(site_packages: Path, packages: list[str]) -> None:
+    installed = {str(canonicalize_name(each.name)): each.version for each in distributions(path=[str(site_packages)])}
+    for metadata in site_packages.glob("*.dist-info/METADATA"):
+        original, record = metadata.read_bytes(), metadata.with_name("RECORD")
+        if (agreed := agreeing_with(original, {name: installed.get(name) for name in packages})) != original:
+            metadata.write_bytes(agreed)
+            # RECORD may list a file without a hash, but not with a wrong one.
+            record.write_bytes(re.sub(rb"(?m)^([^/]*\.dist-info/METADATA),.*", rb"\1,,", record.read_bytes()))
 
 
 if __name__ == "__main__":
-    repin_installed(Path(sys.argv[1]), sys.argv[2], sys.argv[3])
+    repin_installed(Path(sys.argv[1]), sys.argv[2:])

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from builder.downloads import CachedFile
 from builder.matrix.recipe import Recipe
 from builder.progress import Advance
-from builder.wheels.fetch import start_downloads
+from builder.wheels.fetch import addresses, start_downloads
+from builder.wheels.listing import ReadRange
 from builder.wheels.lockfile import LockedBase, LockedSource, LockedWheel
 from builder.wheels.sources import Source, fetch_source
 from builder.wheels.uv import Resolver, resolver_for
@@ -23,6 +24,10 @@ class Supply:
         self, wheels: Sequence[LockedWheel], pool: Executor, advance: Advance
     ) -> dict[str, Future[CachedFile]]:
         return start_downloads(wheels, self._resolver, self.recipe.variant_index, pool, advance) if wheels else {}
+
+    def range_readers(self, wheels: Sequence[LockedWheel]) -> dict[LockedWheel, ReadRange]:
+        urls = addresses(wheels, self._resolver, self.recipe.variant_index)
+        return {wheel: partial(self._resolver.indexes.fetch_range, url) for wheel, url in urls.items()}
 
     def source(self, pin: LockedSource) -> Source:
         return fetch_source(self.recipe.requests.to_build[pin.name], self._resolver, pin)

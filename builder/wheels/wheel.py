@@ -11,13 +11,14 @@ from collections.abc import Iterable, Iterator
 from email.parser import HeaderParser
 from functools import cached_property
 from pathlib import Path
+from typing import IO
 
 from installer.scripts import Script
 from installer.utils import parse_entrypoints
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from builder.wheels.repin import repinned
+from builder.wheels.omit import Omission
 from builder.wheels.splice import LayerFile
 from builder.wheels.venv import INTERPRETER, VENV, Venv
 from builder.wheels.zips import Member, ZipArchive
@@ -27,8 +28,11 @@ _REWRITTEN = ("RECORD", "RECORD.jws", "RECORD.p7s", "INSTALLER")
 
 
 class Wheel:
-    def __init__(self, path: Path, venv: Venv) -> None:
-        self.archive, self.venv = ZipArchive(path), venv
+    def __init__(
+        self, path: Path, venv: Venv, omission: Omission | None = None, content: IO[bytes] | None = None
+    ) -> None:
+        self.archive, self.venv = ZipArchive(path, content=content), venv
+        self._omission = omission or Omission()
         self.name = canonicalize_name(path.name.partition("-")[0])
         folders = [name[:-9] for name in self.archive.members if re.fullmatch(r"[^/]+\.dist-info/METADATA", name)]
         if len(folders) != 1:
@@ -46,20 +50,31 @@ class Wheel:
         except InvalidRequirement as error:
             raise self.archive.damaged(str(error)) from None
 
+    @property
+    def metadata(self) -> bytes:
+        return self.archive.members[f"{self._dist_info}/METADATA"].read()
+
     @cached_property
     def files(self) -> list[LayerFile]:
-        """Everything that an installer would write, except bytecode."""
-        return [*self._files_without_record, self._record(self._files_without_record)]
+        """Everything that an installer would write, except bytecode and what is omitted."""
+        return [*self._kept_files, self._record(self._kept_files)]
 
-    def files_requiring(self, package: str, version: str) -> list[LayerFile]:
-        """METADATA and RECORD as they would be had the wheel pinned `package` at `version`."""
-        original = self.archive.members[f"{self._dist_info}/METADATA"].read()
-        metadata = LayerFile(self._in_dist_info("METADATA"), repinned(original, package, version))
-        files = [metadata if file.path == metadata.path else file for file in self._files_without_record]
-        return [metadata, self._record(files)]
+    @property
+    def omits_files(self) -> bool:
+        return len(self._kept_files) < len(self.shipped_files)
+
+    def files_for_metadata(self, content: bytes) -> list[LayerFile]:
+        """METADATA and RECORD as they would be had the wheel come with this METADATA."""
+        metadata = LayerFile(self._in_dist_info("METADATA"), content)
+        return [metadata, self._record(metadata if file.path == metadata.path else file for file in self._kept_files)]
 
     @cached_property
-    def _files_without_record(self) -> list[LayerFile]:
+    def _kept_files(self) -> list[LayerFile]:
+        return [file for file in self.shipped_files if not self._omission.covers(file.path)]
+
+    @cached_property
+    def shipped_files(self) -> list[LayerFile]:
+        """These include what is omitted, and not RECORD."""
         rewritten = {f"{self._dist_info}/{name}" for name in _REWRITTEN}
         copied = (
             self._install(name, member)

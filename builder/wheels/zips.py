@@ -29,10 +29,11 @@ class BadWheel(InputError):
 class ZipArchive:
     """Safe to read from several threads."""
 
-    def __init__(self, path: Path, label: str = "") -> None:
+    def __init__(self, path: Path, label: str = "", content: IO[bytes] | None = None) -> None:
+        """With `content`, the path only names the archive, and its members cannot be spliced."""
         self.path, self.label = path, label or path.name
         try:
-            self._zip = zipfile.ZipFile(path)
+            self._zip = zipfile.ZipFile(content or path)
         except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
             raise self.damaged(str(error)) from None
         entries = self._zip.infolist()

@@ -148,9 +148,10 @@ def test_one_wheel_overwrote_anothers_library(audit):
     assert result.errors["wheel-overwrite"].endswith(": nvidia/nccl/lib/libnccl.so.2.")
 
 
-def test_overwritten_text_files_only_warn(audit):
-    result = audit(wheel("a", "1", {"tests/__init__.py": "a"}), wheel("b", "1", {"tests/__init__.py": "b"}))
-    assert (list(result.errors), list(result.warnings)) == ([], ["wheel-overwrite"])
+@pytest.mark.parametrize(("path", "warnings"), [("a/core.py", ["wheel-overwrite"]), ("tests/__init__.py", [])])
+def test_an_overwritten_module_warns_and_a_stray_file_does_not(audit, path, warnings):
+    result = audit(wheel("a", "1", {path: "a"}), wheel("b", "1", {path: "b"}))
+    assert (list(result.errors), list(result.warnings)) == ([], warnings)
 
 
 def test_a_cpu_only_torch(audit):

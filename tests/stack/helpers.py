@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from builder.engine.docker.containers import container
 from builder.engine.docker.images import load_image
 from tests.support import servers
+from tests.support.docker_client import buildkit_client
 from tests.support.proxy import Proxy
 from tests.support.wheels import repack_installed
 
@@ -127,6 +128,25 @@ def shell(engine, image, script):
         ending = created.run(300)
     assert ending.exit_code == 0, ending.stdout + ending.stderr
     return ending.stdout.splitlines()
+
+
+@contextmanager
+def built_from_dockerfile(engine, tool, system, project, cell):
+    """The name of the image that BuildKit makes of the cell's generated Dockerfile, on our system image."""
+    base, built = "build-images-test-system:1", "build-images-test-stack"
+    load_image(engine, system.image, base)
+    arguments = {"SYSTEM": base, "BASE": base} | dict.fromkeys(("PIP_INDEX_URL", "UV_DEFAULT_INDEX"), project.index_url)
+    try:
+        tool(
+            *(buildkit_client(), "build", "--network=host", "-t", built, "-f", f"images/cells/{cell}/Dockerfile", "."),
+            *(f"--build-arg={name}={value}" for name, value in arguments.items()),
+            env={"DOCKER_BUILDKIT": "1"},
+        )
+        yield built
+    finally:
+        for name in (base, built):
+            if engine.api.images(name):
+                engine.api.remove_image(name, force=True)
 
 
 def text_under(folder):

@@ -2,8 +2,7 @@ import pytest
 
 from builder.engine.docker.containers import container
 from builder.engine.docker.images import load_image
-from tests.stack.helpers import add_real_pip, make_sdist, write_files
-from tests.support.docker_client import buildkit_client
+from tests.stack.helpers import add_real_pip, built_from_dockerfile, make_sdist, write_files
 from tests.support.projects import CELL
 from tests.support.wheels import make_wheel, repack_installed
 
@@ -39,31 +38,9 @@ def test_files_paths_and_source_builds_equal_the_dockerfiles(cli, buildable, eng
         assert ending.exit_code == 0, ending.stderr
         return ending.stdout
 
-    names = ("build-images-test-system:1", "build-images-test-stack")
-    load_image(engine, system.image, names[0])
-    arguments = {"SYSTEM": names[0], "BASE": names[0]}
-    arguments |= dict.fromkeys(("PIP_INDEX_URL", "UV_DEFAULT_INDEX"), buildable.index_url)
-    try:
-        tool(
-            *(
-                buildkit_client(),
-                "build",
-                "--network=host",
-                "-t",
-                names[1],
-                "-f",
-                f"images/cells/{CELL}/Dockerfile",
-                ".",
-            ),
-            *(f"--build-arg={name}={value}" for name, value in arguments.items()),
-            env={"DOCKER_BUILDKIT": "1"},
-        )
-        ours = survey(load_image(engine, buildable.image()))
-        assert ours == survey(names[1])
-    finally:
-        for name in names:
-            if engine.api.images(name):
-                engine.api.remove_image(name, force=True)
+    ours = survey(load_image(engine, buildable.image()))
+    with built_from_dockerfile(engine, tool, system, buildable, CELL) as name:
+        assert survey(name) == ours
     assert {"local==1.0", '8.6 a "$b"', "trained", "/bin symbolic link 777", "/tmp directory 1777"} <= {
         *ours.split("\n")
     }

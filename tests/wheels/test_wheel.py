@@ -4,7 +4,6 @@ import posixpath
 import pytest
 
 from builder.errors import InputError
-from builder.wheels.conflicts import refuse_overwrites
 from builder.wheels.groups import Tier, layer_groups
 from builder.wheels.lockfile import LockedWheel
 from builder.wheels.venv import Venv
@@ -45,20 +44,6 @@ def test_data_for_lib64_goes_to_lib_so_that_the_link_survives(tmp_path):
 def test_a_path_that_leaves_the_environment_is_refused(tmp_path, name):
     with pytest.raises(InputError, match="is not a safe path"):
         assert wheel(tmp_path, "a", {name: "x"}).files
-
-
-def test_identical_files_may_overlap_but_different_ones_name_both_wheels(tmp_path):
-    first, twin, rival = (
-        wheel(tmp_path, name, {"cv2/core.so": text}) for name, text in [("a", "1"), ("b", "1"), ("c", "2")]
-    )
-    refuse_overwrites([first, twin])
-    with pytest.raises(InputError, match=r"a-1.0-.* and c-1.0-.* write different contents to .*cv2/core.so.*exclude"):
-        refuse_overwrites([first, twin, rival])
-
-
-def test_a_file_where_another_wheel_has_a_folder_is_a_conflict(tmp_path):
-    with pytest.raises(InputError, match="site-packages/shared"):
-        refuse_overwrites([wheel(tmp_path, "a", {"shared": ""}), wheel(tmp_path, "b", {"shared/x/y": ""})])
 
 
 def test_layers_go_from_what_changes_least_to_what_changes_most():

@@ -13,6 +13,7 @@ from builder.audit.packages import Distribution
 from builder.audit.wording import some_of
 from builder.loader.python import Build
 from builder.rules.findings import Finding, Severity, finding
+from builder.rules.overwrites import Shipment, harm_of
 from builder.rules.versions import major
 
 
@@ -40,9 +41,13 @@ def check_overwrites(inventory: Inventory) -> Iterator[Finding]:
             if first_digest != digest and first is not wheel and not path.endswith(".pyc"):
                 clashes[first, wheel].append(path)
     for (first, second), paths in clashes.items():
-        libraries = [path for path in paths if re.search(r"\.so(\.|$)", path)]
+        writers = [Shipment(wheel.name, wheel.recorded_hashes(inventory.files)) for wheel in (first, second)]
+        harms = {path: harm_of(path, writers) for path in paths}
+        libraries = [path for path in paths if harms[path] == "native library"]
+        severity: Severity = "warning" if any(harms.values()) else "info"
         # Two records of one name are an upgrade that left the old record behind.
-        severity: Severity = "error" if libraries and first.name != second.name else "warning"
+        if libraries and first.name != second.name:
+            severity = "error"
         message = (
             f"{first} and {second} install different files under the same names, "
             f"and only the later one's are there: {some_of([*libraries, *paths])}."
