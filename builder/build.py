@@ -4,17 +4,18 @@ from dataclasses import dataclass, field
 
 from builder import progress
 from builder.assemble.efa import require_loadable_plugin
+from builder.assemble.files import require_sources
 from builder.assemble.image import assemble_image
 from builder.assemble.system import stage_system, system_image, system_key
 from builder.assemble.workbench import Workbench
 from builder.audit import audit_image
 from builder.engine.protocol import Engine
 from builder.errors import InputError
-from builder.evidence.candidates import Candidate, drop_candidate, save_candidate, stage_candidate
+from builder.evidence.candidates import Candidate, begin_build, save_candidate, stage_candidate
 from builder.lock import lock_recipe
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
-from builder.matrix.recipe import recipe_of
+from builder.matrix.recipe import Recipe, recipe_of
 from builder.oci.image import Image
 from builder.oci.layout import LocalStore
 from builder.oci.reference import Reference
@@ -40,9 +41,9 @@ class Builder:
     _refreshed: set[str] = field(default_factory=set)
 
     def build(self, cell: Cell, output: Reference | None = None) -> Built:
-        # If this build fails, the next step must not take an earlier one for it.
-        drop_candidate(self.matrix.workspace, cell)
-        bench, lock = self._locked(cell)
+        begin_build(self.matrix.workspace, cell)
+        require_sources(recipe := recipe_of(cell))
+        bench, lock = self._locked(recipe)
         progress.say(f"Building {cell.name}")
         home = self._staging() if self.stage else Reference("oci", str(LocalStore().root))
         copy = home if self.stage else output
@@ -61,15 +62,15 @@ class Builder:
 
     def build_system(self, cell: Cell) -> Built:
         """Only the cell's system image. Once it is staged, `build` takes it on any machine."""
-        bench, _ = self._locked(cell)
+        bench, _ = self._locked(recipe_of(cell))
         image = self._system(bench)
         if not self.stage:
             return Built(image, Reference("oci", str(LocalStore().root), digest=image.digest))
         stage_system(bench, image, self._staging())
         return Built(image, self._staging().at(image.digest))
 
-    def _locked(self, cell: Cell) -> tuple[Workbench, Lock]:
-        recipe, workspace, tables = recipe_of(cell), self.matrix.workspace, self.matrix.tables
+    def _locked(self, recipe: Recipe) -> tuple[Workbench, Lock]:
+        workspace, tables = self.matrix.workspace, self.matrix.tables
         lock = lock_recipe(recipe, workspace, tables, self.engine, locked=self.locked).lock
         return Workbench(recipe, lock.base, workspace, tables, self.engine), lock
 

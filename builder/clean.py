@@ -1,9 +1,10 @@
-"""Trim the cache, least recently used first, and spare what a running command uses."""
+"""Trim the cache, least recently used first, and spare candidates and what a running command uses."""
 
 import math
 import os
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,13 @@ from builder import progress
 from builder.cache import cache_dir, oldest_running_start
 from builder.engine.docker.private import discard_private_images, private_home
 from builder.engine.protocol import Engine
+from builder.errors import BuildImagesError
+from builder.evidence.candidates import Candidate, candidate_files, known_workspaces
 from builder.files import PARTIAL_PREFIX
+from builder.oci.image import find_image
+from builder.oci.layout import Layout, LocalStore
+from builder.oci.reference import parse_reference
+from builder.workspace import Workspace
 
 # Named, so that a cache pointed at some other folder by mistake costs none of its files.
 _TRIMMED = ("downloads", "memos", "saved", "store/blobs")
@@ -22,6 +29,9 @@ _TRIMMED = ("downloads", "memos", "saved", "store/blobs")
 class Trimmed:
     freed: int
     remaining: int
+    # So many of the remaining bytes belong to candidates, which these projects have.
+    in_candidates: int = 0
+    projects: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True, order=True)
@@ -31,14 +41,36 @@ class _Entry:
     path: Path
 
 
-def trim_cache(max_bytes: int) -> Trimmed:
+def trim_cache(max_bytes: int, workspaces: Sequence[Workspace] = ()) -> Trimmed:
+    """The candidates of these projects stay, like those of every project that was built with this cache."""
+    # A build that ends while this runs has a candidate that the next lines do not see.
+    spared_since = min(oldest_running_start(), time.time())
+    held = {each.folder.resolve(): set(_candidates_blobs(each)) for each in (*known_workspaces(), *workspaces)}
+    spared = set().union(*held.values())
     entries = sorted(_entries())
     total = remaining = sum(entry.size for entry in entries)
-    for entry in entries:
+    for entry in (entry for entry in entries if entry.path not in spared):
         is_leftover = entry.path.name.startswith(PARTIAL_PREFIX)
-        if (is_leftover or remaining > max_bytes) and _remove(entry.path):
+        if (is_leftover or remaining > max_bytes) and _remove(entry.path, spared_since):
             remaining -= entry.size
-    return Trimmed(total - remaining, remaining)
+    in_candidates = sum(entry.size for entry in entries if entry.path in spared)
+    return Trimmed(total - remaining, remaining, in_candidates, tuple(folder for folder in held if held[folder]))
+
+
+def _candidates_blobs(workspace: Workspace) -> Iterator[Path]:
+    # Unlike the local store, a plain layout does not mark what it reads as used.
+    store = Layout(LocalStore().root)
+    for path in candidate_files(workspace):
+        try:
+            candidate = Candidate.read(path)
+            # One that was staged needs nothing from here.
+            is_elsewhere = Path(parse_reference(candidate.location).location) != store.root
+            image = None if is_elsewhere else find_image(store, candidate.digest, "")
+            blobs = (image.descriptor, image.manifest.config, *image.manifest.layers) if image else ()
+        except (BuildImagesError, OSError) as error:
+            progress.warn(f"The layers of {path} are not spared, because it cannot be read. {error}")
+            continue
+        yield from (store.path_of(blob.digest) for blob in blobs)
 
 
 def remove_from_engine(engine: Engine) -> int:
@@ -74,12 +106,12 @@ def _files_in(folder: Path) -> Iterator[_Entry]:
                 yield _Entry(status.st_mtime, status.st_size, Path(parent, name))
 
 
-def _remove(path: Path) -> bool:
+def _remove(path: Path, spared_since: float) -> bool:
     if path == private_home():
         return discard_private_images()
     with suppress(FileNotFoundError):
         # Both are read anew for each file, because a build can start while this runs.
-        if oldest_running_start() <= path.stat().st_mtime:
+        if min(spared_since, oldest_running_start()) <= path.stat().st_mtime:
             return False
         if path.is_dir():
             _remove_folder(path)

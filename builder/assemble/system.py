@@ -41,9 +41,7 @@ def system_key(recipe: Recipe, pin: LockedBase) -> str:
 def system_image(bench: Workbench, *, refresh: bool = False) -> Image:
     """The image is kept in the local store until `refresh`, since apt's packages move and a lock cannot hold them."""
     record = _record_path(bench)
-    if refresh:
-        record.unlink(missing_ok=True)
-    if record.exists():
+    if record.exists() and not refresh:
         staged = StagedSystem.read(record)
         return stored_image(staged.digest) or import_image(
             open_image(parse_reference(staged.location).at(staged.digest))
@@ -54,6 +52,8 @@ def system_image(bench: Workbench, *, refresh: bool = False) -> Image:
         if image is None:
             image = _build(bench, refresh)
             memo.set(image.digest)
+    if refresh:
+        record.unlink(missing_ok=True)
     return image
 
 

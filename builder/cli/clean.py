@@ -7,7 +7,9 @@ from builder.clean import remove_from_engine, trim_cache
 from builder.cli.options import json_option
 from builder.cli.output import print_json, print_line
 from builder.engine.choice import open_engine
+from builder.matrix.model import DEFAULT_FILE
 from builder.progress import human_size
+from builder.workspace import Workspace
 
 
 def _size(text: str) -> int:
@@ -22,17 +24,28 @@ def _size(text: str) -> int:
 @click.option("--docker", is_flag=True, help="Also remove the images that were loaded into your Docker engine.")
 @json_option
 def command(max_size: int, docker: bool, as_json: bool) -> int:
-    """Trim the cache, least recently used first. What a running build uses stays."""
+    """Trim the cache, least recently used first. Candidates stay, as does what a running build uses."""
     images = 0
     if docker:
         with open_engine() as engine:
             images = remove_from_engine(engine)
-    trimmed = trim_cache(max_size)
+    trimmed = trim_cache(max_size, [Workspace(DEFAULT_FILE)])
     if as_json:
-        print_json(cache=str(cache_dir()), freed=trimmed.freed, remaining=trimmed.remaining, docker_images=images)
+        print_json(
+            cache=str(cache_dir()),
+            freed=trimmed.freed,
+            remaining=trimmed.remaining,
+            docker_images=images,
+            in_candidates=trimmed.in_candidates,
+        )
         return 0
-    spared = ", because running commands use it" if trimmed.remaining > max_size else ""
+    spared = ", because running commands use it" if trimmed.remaining > max(max_size, trimmed.in_candidates) else ""
     print_line(f"Freed {human_size(trimmed.freed)}. {cache_dir()} holds {human_size(trimmed.remaining)}{spared}.")
+    if trimmed.projects and trimmed.remaining > max_size:
+        print_line(
+            f"Candidates keep {human_size(trimmed.in_candidates)} of that. To let them go, delete "
+            f".build-images/candidates in {', '.join(map(str, trimmed.projects))}."
+        )
     if docker:
         print_line(f"Removed {images} from Docker's images.")
     return 0

@@ -4,8 +4,9 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
+from builder import progress
 from builder.errors import InputError, did_you_mean
-from builder.evidence.candidates import has_candidate, read_candidate
+from builder.evidence.candidates import has_candidate, last_build_is_unfinished, read_candidate
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
 from builder.oci.image import Image
@@ -62,4 +63,6 @@ def named_subject(matrix: Matrix, name: str, arch: str | None = None) -> Subject
 
 def candidate_subject(workspace: Workspace, cell: Cell) -> Subject:
     candidate = read_candidate(workspace, cell)
+    if last_build_is_unfinished(workspace, cell):
+        progress.warn(f"The last build of {cell.name} did not finish, so this is the candidate from before it.")
     return Subject(cell.name, parse_reference(candidate.location).at(candidate.digest))

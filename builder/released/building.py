@@ -19,6 +19,7 @@ from builder.wheels import uv
 from builder.wheels.environments import BuildEnvironment, Installed
 from builder.wheels.fetch import cached_wheel
 from builder.wheels.lockfile import Inputs, Lock, LockedBase, LockedSource, LockedWheel, nccl_among
+from builder.workspace import Workspace
 
 nccl_wheel = property(lambda lock: nccl_among(lock.wheels))
 
@@ -61,6 +62,10 @@ def cached_path(sha256: str, name: str) -> Path:
 
 def drop_if_damaged(path: Path) -> bool:
     return CachedFile(path.parent.name, path.name).drop_if_damaged()
+
+
+def drop_candidate(workspace: Workspace, cell: Cell) -> None:
+    (workspace.work_folder / "candidates" / f"{cell.name}.json").unlink(missing_ok=True)
 
 
 def installer_as_tar(matrix: Matrix, cell: Cell, pin: LockedBase) -> Iterator[bytes]:

@@ -62,7 +62,8 @@ def files_in(engine, image_id):
 def test_the_image_equals_what_its_dockerfile_builds(cli, buildable, engine, system, tool):
     make_awkward_wheel(buildable.wheels)
     make_nccl(buildable.wheels, "2.32.3")
-    repack_installed(buildable.wheels, "uv")
+    for name in ("uv", "packaging"):
+        repack_installed(buildable.wheels, name)
     settings = {
         "packages": ["awkward"],
         "env": {"ODD": 'a "$b" \\c'},
@@ -208,22 +209,41 @@ def test_colliding_wheels_are_an_error_until_one_is_excluded(cli, buildable):
     assert buildable.lock().version_of("opencv") is None
 
 
-def test_the_override_does_not_silence_another_packages_nccl_pin(cli, buildable):
-    make_nccl(buildable.wheels, "2.32.3")
-    make_wheel(buildable.wheels, "picky", "1.0", requires=["nvidia-nccl-cu13<2.31"])
-    buildable.write({"packages": ["picky"]}, [BOTH_NCCLS[0] | {"nccl": "2.32.3"}])
-    assert "requires nvidia-nccl-cu13<2.31, but this cell sets nccl = 2.32.3" in cli("build", expect=2).err
+def test_build_checks_the_wheels_themselves_where_lock_could_not(cli, buildable):
+    make_wheel(buildable.wheels, "picky", "1.0", {"picky/x.so": "1"})
+    make_wheel(buildable.wheels, "rival", "1.0", {"picky/x.so": "2"})
+    buildable.write({"packages": ["picky", "rival"], "omit": ["picky"]})
+    cli("lock")
+    buildable.write({"packages": ["picky", "rival"]})
+    assert "the native library picky/x.so" in cli("build", "--locked", expect=2).err
 
 
-def test_a_wheel_that_changed_on_the_index_is_refused_and_leaves_no_candidate(cli, buildable, cache):
+def test_a_failed_build_keeps_the_candidate_and_later_steps_say_which_it_is(cli, buildable, cache):
     cli("build")
+    digest = buildable.image().digest
     make_wheel(buildable.wheels, "extra", "1.0")
     buildable.write({"packages": ["extra"]})
+    assert "is stale" in cli("build", "--locked", expect=2).err
+    assert buildable.image().digest == digest
     cli("lock")
     shutil.rmtree(cache / "downloads")
     make_wheel(buildable.wheels, "extra", "1.0", {"backdoor.py": ""})
     assert "not the pinned" in cli("build", expect=3).err
-    assert "Nothing is built" in cli("publish", expect=2).err
+    assert f"The last build of {CELL} did not finish" in cli("publish", expect=1).err
+    assert buildable.image().digest == digest
+    buildable.write()
+    cli("build")
+    assert "did not finish" not in cli("audit", expect=None).err
+
+
+def test_clean_spares_a_candidate_from_any_folder_until_it_is_let_go(cli, buildable, cache, monkeypatch):
+    cli("build")
+    monkeypatch.chdir(cache)
+    assert f"delete .build-images/candidates in {buildable.folder}" in cli("clean", "--max-size", "0").out
+    assert not list(cache.glob("downloads/*/*"))
+    assert all(LocalStore().is_intact(layer.blob) for layer in buildable.image().layers)
+    shutil.rmtree(buildable.folder / ".build-images/candidates")
+    assert cli("clean", "--max-size", "0", "--json").json["remaining"] == 0
 
 
 def test_a_damaged_cache_never_gives_a_wrong_image(cli, buildable, cache):
