@@ -14,7 +14,8 @@ from builder.files import CHUNK_SIZE
 from builder.matrix.bases import Suite, bootstrap_suite
 from builder.matrix.recipe import Recipe
 from builder.network import is_offline
-from builder.oci.image import Image, ImageConfig, find_image, make_image
+from builder.oci import dpkg
+from builder.oci.image import Image, ImageConfig, Layer, find_image, make_image
 from builder.oci.layer import FILE_TIME, read_tar, tar_members, write_layer
 from builder.oci.layout import LocalStore
 from builder.oci.reference import Reference, parse_reference
@@ -32,7 +33,6 @@ _MMDEBSTRAP_OPTIONS = (
     # It copies these two from the machine that it runs on.
     '--customize-hook=rm -f "$1/etc/resolv.conf" "$1/etc/hostname"',
 )
-_LIBC_VERSION = re.compile(rb"^Package: libc6\n(?:.+\n)*?Version: (\d+\.\d+)", re.MULTILINE)
 
 
 def pin_base(recipe: Recipe) -> LockedBase:
@@ -77,18 +77,22 @@ def _open(reference: Reference, arch: str) -> Image:
 
 
 def _glibc_of(image: Image, name: str) -> str:
-    for layer in image.layers:
-        memo = Memo("glibc", layer.diff_id)
-        if (version := memo.get()) is None:
-            version = ""
-            for member, content in tar_members(read_tar(image.source, layer.blob)):
-                is_database = posixpath.normpath(f"/{member.name}").endswith("/var/lib/dpkg/status")
-                if is_database and content and (found := _LIBC_VERSION.search(content.read())):
-                    version = found[1].decode()
-            memo.set(version)
-        if version:
-            return str(version)
+    """The topmost dpkg database counts, since any layer can upgrade glibc."""
+    packages = next((found for layer in reversed(image.layers) if (found := _database_in(image, layer))), {})
+    if version := re.match(r"\d+\.\d+", packages.get("libc6", "")):
+        return version[0]
     raise InputError(f"The base {name} is not Debian or Ubuntu: its dpkg database has no libc6.")
+
+
+def _database_in(image: Image, layer: Layer) -> dict[str, str]:
+    memo = Memo("dpkg-database", layer.diff_id)
+    if (versions := memo.get()) is None:
+        versions = {}
+        for member, content in tar_members(read_tar(image.source, layer.blob)):
+            if content and posixpath.normpath(f"/{member.name.lstrip('/')}") == dpkg.STATUS:
+                versions = {package.name: package.version for package in dpkg.installed_packages(content.read())}
+        memo.set(versions)
+    return dict(versions)
 
 
 def _bootstrapped(suite: Suite, arch: str, refresh: bool) -> Image:

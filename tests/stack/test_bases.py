@@ -14,7 +14,8 @@ from builder.transports import write_image
 from tests.stack.helpers import add_real_pip, behind_tls, file_server, make_certificate, make_sdist, shell, write_files
 from tests.support.layers import Symlink, store_layer, tar_of
 from tests.support.projects import CELL
-from tests.support.training_images import compat_files, cuda_base, stock_requirement
+from tests.support.small_images import small_image
+from tests.support.training_images import compat_files, cuda_base, dpkg_status, stock_requirement
 from tests.support.wheels import make_wheel
 
 COMPAT = f"{CELL}-compat"
@@ -40,6 +41,18 @@ def assert_only_the_compat_cell_serves_the_old_driver(cli):
 
     assert errors(COMPAT, "550.127.05") == errors(CELL, "590.48.01") == []
     assert errors(CELL, "550.127.05") and errors(COMPAT, "590.48.01")
+
+
+def test_glibc_is_read_from_the_topmost_database_of_the_base_itself(cli, project):
+    layers = [
+        {"/var/lib/dpkg/status": dpkg_status(libc6="2.31-13")},
+        {"/var/lib/dpkg/status": dpkg_status(libc6_dev="2.40-1", libc6="2.36-9")},
+        {"/opt/sysroot/var/lib/dpkg/status": dpkg_status(libc6="2.17-1")},
+    ]
+    write_image(small_image(*layers), parse_reference(f"oci:{project.folder}/base:1"))
+    project.write({"base": "oci:base:1", "python": "3.11"})
+    cli("lock")
+    assert project.lock().base.glibc == "2.36"
 
 
 @pytest.mark.engine
