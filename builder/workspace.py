@@ -21,9 +21,13 @@ class Workspace:
         """Where steps leave candidates and evidence for each other."""
         return self.folder / ".build-images"
 
+    @property
+    def cells_folder(self) -> Path:
+        return self.folder / "images" / "cells"
+
     def cell_folder(self, cell: Named) -> Path:
         """Where the cell's lock is, with the files that are generated from it."""
-        return self.folder / "images" / "cells" / cell.name
+        return self.cells_folder / cell.name
 
     def reference(self, text: str) -> Reference:
         """An image named in the file, where a path is relative to the file."""

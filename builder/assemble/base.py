@@ -43,7 +43,10 @@ def pin_base(recipe: Recipe) -> LockedBase:
     if image.config.architecture != recipe.arch:
         raise InputError(f"The base {recipe.base} is {image.config.architecture}, not {recipe.arch}.")
     search_paths = {name: value for name, value in image.config.env.items() if name in ("PATH", "LD_LIBRARY_PATH")}
-    return LockedBase(digest=image.digest, glibc=_glibc_of(image, recipe.base), search_paths=search_paths)
+    # The python:* images say which release they have.
+    own = re.match(r"\d+\.\d+\.\d+", image.config.env.get("PYTHON_VERSION", ""))
+    glibc = _glibc_of(image, recipe.base)
+    return LockedBase(digest=image.digest, glibc=glibc, search_paths=search_paths, python=own[0] if own else None)
 
 
 def base_image(recipe: Recipe, pin: LockedBase, *, refresh: bool = False) -> Image:

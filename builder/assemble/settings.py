@@ -17,7 +17,7 @@ _DRIVER_MOUNT = "/usr/local/nvidia"
 _TOOLKIT_FOLDER = re.compile(r"/usr/local/cuda[^/]*(/|$)")
 
 
-def image_env(recipe: Recipe, pin: LockedBase, binaries: Binaries, toolkit: str | None = None) -> dict[str, str]:
+def image_env(recipe: Recipe, pin: LockedBase, binaries: Binaries | None, toolkit: str | None = None) -> dict[str, str]:
     """The variables that are set over the base's, and under the user's."""
     base = pin.search_paths
     libraries = [folder for folder in base.get("LD_LIBRARY_PATH", "").split(":") if not _TOOLKIT_FOLDER.match(folder)]
@@ -45,7 +45,7 @@ def image_env(recipe: Recipe, pin: LockedBase, binaries: Binaries, toolkit: str 
     if toolkit:
         env["CUDA_HOME"] = toolkit
         env["PATH"] = _search_path(f"{VENV}/bin", f"{toolkit}/bin", *env["PATH"].split(":"))
-    if binaries.nccl:
+    if binaries and binaries.nccl:
         env["BUILD_IMAGES_NCCL_VERSION"] = binaries.nccl
     return env
 

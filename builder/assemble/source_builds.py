@@ -1,4 +1,4 @@
-"""Build source packages in a container that has the cell's own torch, and neither network nor logins."""
+"""Build source packages in a container like the image, which has neither network nor logins."""
 
 import json
 import shlex
@@ -23,18 +23,24 @@ from builder.errors import EnvironmentFault, InputError
 from builder.files import write_atomically
 from builder.loader.contents import read_contents
 from builder.matrix.recipe import Stage
-from builder.resources import script_commands
+from builder.matrix.secrets import secrets_among
+from builder.resources import script_commands, system_script
 from builder.rules.versions import major
 from builder.wheels.environments import BuildEnvironment
 from builder.wheels.fetch import missing_wheels
 from builder.wheels.groups import Tier, tier_of
 from builder.wheels.lockfile import LockedSource, LockedWheel
 from builder.wheels.sources import Metadata, Source
-from builder.wheels.toolchain import FIRST_CUDA_WITH_NVCC_WHEEL, PIP_OPTIONS, build_env
+from builder.wheels.toolchain import FIRST_CUDA_WITH_NVCC_WHEEL, PIP_OPTIONS, build_env, config_options
 
 _DEADLINE_SECONDS = 12 * 3600
 _OUTPUT = "/wheels"
 _UNPACK = "import shutil, sys; shutil.unpack_archive(sys.argv[1], '/source')"
+_DESCRIBE = "/describe.py"
+
+
+class _LacksTorch(InputError):
+    """The build imports torch, and did not say so."""
 
 
 @dataclass(frozen=True)
@@ -47,49 +53,71 @@ class Workshop:
         recipe, base = self.bench.recipe, self.bench.base
         return bool(base.digest and read_contents(base_image(recipe, base)).files.find("/usr/local/cuda/bin/nvcc"))
 
-    def metadata(self, name: str, source: Source, environment: BuildEnvironment) -> Metadata:
-        memo = Memo("source-metadata", source.archive.sha256, source.root, self._identity(environment))
-        if (known := memo.get()) is None:
-            command = f"install --dry-run --ignore-installed --report {_OUTPUT}/report.json"
-            with self._output_of(command, f"Read the dependencies of {name}", name, source, environment) as report:
-                known = json.loads(report.read_bytes())["install"][0]["metadata"]
-            memo.set(known)
-        return Metadata.model_validate(known)
+    def describe(self, name: str, source: Source, environment: BuildEnvironment) -> Metadata | list[str]:
+        settings = self.bench.recipe.config_settings.get(name, {})
+        question = {
+            "backend": source.backend,
+            "backend_path": source.backend_path,
+            "tools": source.build_requires,
+            "settings": {key: values[0] if len(values) == 1 else values for key, values in settings.items()},
+        }
+        where = [self.bench.recipe.arch, None if source.is_pure else self._system, self._settings(name, environment)]
+        memo = Memo("descriptions", source.archive.sha256, source.root, question, where)
+        if (answer := memo.get()) is None:
+            command = shlex.join(["python", _DESCRIBE, json.dumps(question), f"{_OUTPUT}/answer.json"])
+            try:
+                with self._output_of(command, f"Read the dependencies of {name}", name, source, environment) as path:
+                    answer = json.loads(path.read_bytes())
+            except _LacksTorch:
+                answer = {"lacking": ["torch"]}
+            memo.set(answer)
+        return answer["lacking"] or Metadata.parse(answer["metadata"])
 
     def built_wheel(self, pin: LockedSource, environment: BuildEnvironment) -> LockedWheel:
         """The wheel is left in the download cache."""
-        location = self.bench.recipe.requests.to_build[pin.name][0].location
-        subdirectory = location.subdirectory if location else ""
-        memo = Memo("built-wheels", pin.commit or pin.sha256, subdirectory, self._identity(environment))
-        with memo.computing():
-            if (known := memo.get()) and not missing_wheels([wheel := LockedWheel.model_validate(known)]):
+        recipe = self.bench.recipe
+        subdirectory = next(
+            (each.location.subdirectory for each in recipe.requests.naming(pin.name) if each.location), ""
+        )
+        origin = [pin.commit or pin.sha256, subdirectory, self._settings(pin.name, environment)]
+        # Only the source tells whether a package is pure, and a wheel that is cached needs no source.
+        anywhere, here = Memo("built-wheels", origin), Memo("built-wheels", origin, self._system)
+        with anywhere.computing():
+            known = anywhere.get() or here.get()
+            if known and not missing_wheels([wheel := LockedWheel.model_validate(known)]):
                 return wheel
             source, title = self.bench.supply.source(pin), f"Build {pin.name} from source"
-            with self._output_of(f"wheel --wheel-dir {_OUTPUT}", title, pin.name, source, environment) as path:
+            options = shlex.join(config_options(recipe, pin.name))
+            command = f"python -m pip wheel --wheel-dir {_OUTPUT} --verbose --no-index {PIP_OPTIONS} {options} ."
+            with self._output_of(command, title, pin.name, source, environment) as path:
                 file = fetch_file(path.as_uri(), path.name, None)
             version = parse_wheel_filename(file.name)[1]
             # Packages often add the CUDA or the commit after a +.
             if version.public != Version(pin.version).public:
                 raise InputError(f"{pin.name} is locked as version {pin.version}, but its build made {file.name}.")
             wheel = LockedWheel(name=pin.name, version=str(version), file=file.name, size=file.size, sha256=file.sha256)
-            memo.set(wheel.model_dump())
+            (anywhere if source.is_pure and file.name.endswith("-any.whl") else here).set(wheel.model_dump())
             return wheel
 
-    def _identity(self, environment: BuildEnvironment) -> list[object]:
+    @property
+    def _system(self) -> str:
+        return system_key(self.bench.recipe, self.bench.base)
+
+    def _settings(self, name: str, environment: BuildEnvironment) -> list[object]:
         """What a built wheel depends on. A new sympy or another MAX_JOBS is no reason to compile for hours."""
         recipe, always = self.bench.recipe, ("torch", "setuptools")
         wheels = (
             wheel for wheel in environment.installed.wheels if wheel.name in always or tier_of(wheel) != Tier.TORCH
         )
         env = {name: value for name, value in build_env(recipe, environment.binaries).items() if name != "MAX_JOBS"}
-        # Those two reach the build only through its variables.
-        others = recipe.settings(Stage.SOURCE_BUILD, besides=("build_env", "capabilities")).items()
+        # Those reach the build only through its variables and options.
+        others = recipe.settings(Stage.SOURCE_BUILD, besides=("build_env", "capabilities", "config_settings")).items()
         hashes = sorted(wheel.sha256 for wheel in wheels)
-        return [system_key(recipe, self.bench.base), hashes, env, script_commands("source.sh"), *others]
+        return [recipe.python, hashes, env, config_options(recipe, name), script_commands("source.sh"), *others]
 
     @contextmanager
     def _output_of(
-        self, pip_command: str, title: str, name: str, source: Source, environment: BuildEnvironment
+        self, command: str, title: str, name: str, source: Source, environment: BuildEnvironment
     ) -> Iterator[Path]:
         bench, engine = self.bench, self.bench.native_engine()
         if source.archive.drop_if_damaged():
@@ -103,27 +131,37 @@ class Workshop:
             *script_commands("source.sh"),
             shlex.join(["python", "-c", _UNPACK, archive]),
             f"mkdir {_OUTPUT}",
-            f"python -m pip {pip_command} --verbose --no-index {PIP_OPTIONS} {shlex.quote(f'/source/{source.root}')}",
+            shlex.join(["cd", f"/source/{source.root}"]),
+            command,
         ]
         with scratch_folder() as folder:
             invocation = Invocation(
                 ["/bin/sh", "-c", "\n".join(commands)],
+                env=secrets_among(bench.recipe.build_env),
                 user="0",
-                files={archive: source.archive.path},
+                files={archive: source.archive.path, _DESCRIBE: system_script("describe.py").encode()},
                 outputs={_OUTPUT: folder},
                 deadline_seconds=_DEADLINE_SECONDS,
             )
             with progress.task(title):
                 ending = engine.run(image, invocation)
                 if ending.exit_code:
-                    raise self._failure(name, source, ending.stdout, ending.exit_code)
+                    raise self._failure(name, source, environment, ending.stdout, ending.exit_code)
             yield next(folder.iterdir())
 
-    def _failure(self, name: str, source: Source, output: str, exit_code: int) -> InputError:
+    def _failure(
+        self, name: str, source: Source, environment: BuildEnvironment, output: str, exit_code: int
+    ) -> InputError:
+        for variable, secret in secrets_among(self.bench.recipe.build_env).items():
+            output = output.replace(secret, f"${variable}") if secret else output
         log = self.bench.workspace.work_folder / "logs" / f"{self.bench.recipe.name}-{name}.log"
         write_atomically(log, output)
         lines = [f"{name} does not build (exit code {exit_code}). Its log is {log}:", *_telling_lines(output)]
-        if "No module named" in output:
+        if environment.binaries is None and "No module named 'torch'" in output:
+            return _LacksTorch("\n".join([*lines, f'To build it against torch, add source = ["{name}"].']))
+        if "No module named 'pkg_resources'" in output:
+            lines.append('It needs an older setuptools. Add build_packages = ["setuptools<81"].')
+        elif "No module named" in output:
             lines.append("Add what its build imports to build_packages.")
         if "Killed" in output or exit_code == 137:
             lines.append('It may have run out of memory. Try build_env = { MAX_JOBS = "2" }.')

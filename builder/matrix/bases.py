@@ -1,4 +1,4 @@
-"""The Debian releases that `bootstrap:SUITE` can make."""
+"""The Debian releases that `bootstrap:SUITE` can make, and the Pythons that Debian and Ubuntu package."""
 
 from dataclasses import dataclass
 
@@ -13,6 +13,21 @@ class Suite:
 
 
 _SUITES = {suite.name: suite for suite in (Suite("bookworm", "3.11", "2.36"), Suite("trixie", "3.13", "2.41"))}
+# A stable release never changes its Python's version, and its glibc tells which release it is. Ubuntu 25.04 shares
+# Debian 13's glibc and has 3.13.3.
+_PYTHONS_BY_GLIBC = {
+    "2.35": ("3.10.12", "3.11.0"),
+    "2.36": ("3.11.2",),
+    "2.39": ("3.12.3",),
+    "2.40": ("3.12.7",),
+    "2.41": ("3.13.5",),
+    "2.42": ("3.13.7",),
+}
+
+
+def packaged_python(python: str, glibc: str) -> str | None:
+    """The whole version of Python X.Y that apt installs on a base with this glibc."""
+    return next((release for release in _PYTHONS_BY_GLIBC.get(glibc, ()) if release.startswith(f"{python}.")), None)
 
 
 def bootstrap_suite(base: str) -> Suite | None:

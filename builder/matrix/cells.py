@@ -10,6 +10,7 @@ from builder.matrix.bases import bootstrap_suite
 from builder.matrix.config import Block, Config, Download, ImageSection, SelftestSection
 from builder.matrix.pools import Pool
 from builder.matrix.requests import REQUIREMENT_KEYS, parse_request
+from builder.matrix.secrets import is_secret
 from builder.oci.reference import parse_reference
 from builder.rules.tables import Tables
 from builder.rules.verdict import judge_driver
@@ -100,6 +101,9 @@ def _cells_of(block: Block, shared: ImageSection, block_key: str) -> Iterator[Ce
     for key in REQUIREMENT_KEYS:
         for requirement in getattr(image, key):
             parse_request(requirement, place(key), Path())
+    for package, settings in image.config_settings.items():
+        for key in (key for key, values in settings.items() if is_secret(key, " ".join(values))):
+            raise mistake("config_settings", f"{key} of {package} looks like a secret. Put it in build_env.")
     for torch, cuda, nccl in itertools.product(block.torch, block.cuda, block.nccl):
         yield Cell(torch, cuda, None if nccl == "bundled" else nccl, python, image, block.suffix)
 

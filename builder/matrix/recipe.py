@@ -6,7 +6,7 @@ plan's trust in a lock all follow from that, so a new key of matrix.toml is decl
 
 import datetime
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from enum import Flag, auto
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +14,10 @@ from typing import Any, Literal
 
 from builder.hashing import fingerprint
 from builder.matrix.cells import Cell
-from builder.matrix.config import Download
+from builder.matrix.config import Download, ImageSection
 from builder.matrix.requests import REQUIREMENT_KEYS, PackageRequest
-from builder.matrix.requirements import IndexOption, PackageRequests, requests_of
+from builder.matrix.requirements import NARROWED_KEYS, IndexOption, PackageRequests, request_applies, requests_of
+from builder.matrix.secrets import is_secret
 from builder.oci.reference import Reference, parse_reference
 from builder.rules.versions import cuda_tag
 
@@ -47,8 +48,8 @@ def _as_set(values: Iterable[str]) -> list[str]:
     return sorted(set(values))
 
 
-def _sorted_by_key(table: Mapping[str, str]) -> dict[str, str]:
-    return dict(sorted(table.items()))
+def _without_secrets(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: "(secret)" if is_secret(name, value) else value for name, value in sorted(variables.items())}
 
 
 def _summaries(requests: Iterable[PackageRequest]) -> list[str]:
@@ -70,9 +71,12 @@ class RequirementFiles:
     listed: list[PackageRequest]
     constraints: list[PackageRequest]
     index_options: list[IndexOption]
+    no_binary: list[str]
+    only_binary: list[str]
 
     def summary(self) -> list[str]:
-        return [*_summaries(self.listed), *(f"-c {line}" for line in _summaries(self.constraints))]
+        constraints = (f"-c {line}" for line in _summaries(self.constraints))
+        return [*_summaries(self.listed), *constraints, *(f"--no-binary {name}" for name in _as_set(self.no_binary))]
 
 
 @dataclass(frozen=True)
@@ -109,7 +113,7 @@ class Recipe:
     source: list[PackageRequest] = _invalidates(_PINS, _summaries)
     build_packages: list[PackageRequest] = _invalidates(_PINS, _summaries)
     # A source package's dependencies can depend on these variables.
-    build_env: Mapping[str, str] = _invalidates(_PINS | Stage.SOURCE_BUILD, _sorted_by_key)
+    build_env: Mapping[str, str] = _invalidates(_PINS | Stage.SOURCE_BUILD, _without_secrets)
     config_settings: Mapping[str, Mapping[str, Sequence[str]]] = _invalidates(_PINS | Stage.SOURCE_BUILD, _fingerprints)
     # These are the compute capabilities of the pools that share the cell's CPU architecture.
     capabilities: frozenset[str] = _invalidates(Stage.SOURCE_BUILD, _as_set)
@@ -135,11 +139,18 @@ class Recipe:
 
     @cached_property
     def requests(self) -> PackageRequests:
+        return PackageRequests(**{key: getattr(self, key) for key in REQUIREMENT_KEYS}, **vars(self.requirements))
+
+    def on_python(self, release: str) -> "Recipe":
+        """The recipe without the lines that its Python's whole version rules out. Only its base tells that version."""
+
+        def applying(requests: Iterable[PackageRequest]) -> list[PackageRequest]:
+            return [request for request in requests if request_applies(request, release, self.arch)]
+
         files = self.requirements
-        keys = {key: getattr(self, key) for key in REQUIREMENT_KEYS}
-        return PackageRequests(
-            **keys, listed=files.listed, constraints=files.constraints, index_options=files.index_options
-        )
+        files = replace(files, listed=applying(files.listed), constraints=applying(files.constraints))
+        narrowed: dict[str, Any] = {key: applying(getattr(self, key)) for key in NARROWED_KEYS}
+        return replace(self, requirements=files, **narrowed)
 
     @property
     def base_reference(self) -> Reference:
@@ -148,7 +159,9 @@ class Recipe:
     @property
     def variant_index(self) -> str:
         """The index that has torch for this CUDA, where the default one lacks it."""
-        return f"{self.torch_index.rstrip('/')}/{cuda_tag(self.cuda)}"
+        index = self.torch_index.rstrip("/")
+        is_nightly = ".dev" in self.torch and index == ImageSection().torch_index
+        return f"{index}{'/nightly' * is_nightly}/{cuda_tag(self.cuda)}"
 
 
 def recipe_of(cell: Cell) -> Recipe:
@@ -164,7 +177,9 @@ def recipe_of(cell: Cell) -> Recipe:
         "python": cell.python,
         "efa_installer": cell.image.efa_installer if cell.image.efa else None,
         **{key: getattr(requests, key) for key in REQUIREMENT_KEYS},
-        "requirements": RequirementFiles(requests.listed, requests.constraints, requests.index_options),
+        "requirements": RequirementFiles(
+            **{each.name: getattr(requests, each.name) for each in fields(RequirementFiles)}
+        ),
         "capabilities": cell.capabilities,
     }
     as_written = {each.name: getattr(cell.image, each.name) for each in fields(Recipe) if each.name not in resolved}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
+from packaging.utils import InvalidName, canonicalize_name
 
 from builder.errors import InputError
 from builder.matrix.cells import Cell
@@ -29,8 +30,11 @@ _LONG_NAMES = {
     "-f": "--find-links",
 }
 _INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--find-links", "--trusted-host")
-# These ask for what happens anyway.
-_HARMLESS_OPTIONS = ("--require-hashes", "--prefer-binary", "--only-binary")
+# uv takes no notice of these in a file either.
+_HARMLESS_OPTIONS = ("--require-hashes", "--prefer-binary", "--pre")
+_PATCH_RELEASES = range(40)
+# A line under these keys is left out where its marker is false. An override with a false marker removes its package.
+NARROWED_KEYS = tuple(key for key in REQUIREMENT_KEYS if key != "overrides")
 
 
 @dataclass(frozen=True)
@@ -52,18 +56,26 @@ class PackageRequests:
     listed: list[PackageRequest] = field(default_factory=list)
     constraints: list[PackageRequest] = field(default_factory=list)
     index_options: list[IndexOption] = field(default_factory=list)
+    no_binary: list[str] = field(default_factory=list)
+    only_binary: list[str] = field(default_factory=list)
 
     @property
     def wanted(self) -> list[PackageRequest]:
-        return [*self.source, *self.packages, *self.no_deps, *self.listed]
+        """An override adds no package, unless it has an address."""
+        located = (request for request in self.overrides if request.location)
+        return [*self.source, *self.packages, *self.no_deps, *self.listed, *located]
 
     @property
     def to_build(self) -> dict[str, list[PackageRequest]]:
-        """For each package that is built from source, all that is asked of it. One with an address comes first."""
+        """For each package that must be built from source whether or not it has a wheel, what is asked of it."""
         names = {request.name for request in self.source}
         names |= {request.name for request in self.wanted if request.location and not request.location.is_wheel}
-        ordered = sorted([*self.wanted, *self.constraints], key=lambda request: not request.location)
-        return {name: [request for request in ordered if request.name == name] for name in sorted(names)}
+        return {name: self.naming(name) for name in sorted(names)}
+
+    def naming(self, name: str) -> list[PackageRequest]:
+        """All that is asked of one package. A request with an address comes first."""
+        requests = (request for request in [*self.wanted, *self.constraints] if request.name == name)
+        return sorted(requests, key=lambda request: not request.location)
 
     @property
     def direct_wheels(self) -> dict[str, PackageRequest]:
@@ -78,27 +90,36 @@ def requests_of(cell: Cell) -> PackageRequests:
         getattr(requests, key).extend(parse_request(text, key, cell.folder) for text in getattr(cell.image, key))
     for name in cell.image.requirements:
         _FileReader(cell.folder, requests).read(cell.folder / name, requests.listed, "requirements")
-    for group in (getattr(requests, key) for key in (*REQUIREMENT_KEYS, "listed", "constraints")):
+    for group in (getattr(requests, key) for key in (*NARROWED_KEYS, "listed", "constraints")):
         group[:] = [request for request in group if request_applies(request, cell.python, cell.image.arch)]
     _refuse_contradictions(requests)
     return requests
 
 
 def request_applies(request: PackageRequest, python: str, arch: str) -> bool:
-    """uv reads markers for itself. This tells which lines a lock depends on, and which packages must be built."""
+    """uv reads markers for itself. This tells which lines a lock depends on, and which packages must be built.
+
+    Given only X.Y, it holds if it does for any release of that Python.
+    """
+    marker = request.requirement.marker
+    if marker is None:
+        return True
+    if python.count(".") == 1:
+        patches = _PATCH_RELEASES if re.search("full_version|implementation_version", str(marker)) else [0]
+        return any(request_applies(request, f"{python}.{patch}", arch) for patch in patches)
     environment = {
         "implementation_name": "cpython",
-        "implementation_version": f"{python}.0",
+        "implementation_version": python,
         "os_name": "posix",
         "platform_machine": "aarch64" if arch == "arm64" else "x86_64",
         "platform_python_implementation": "CPython",
         "platform_system": "Linux",
-        "python_full_version": f"{python}.0",
-        "python_version": python,
+        "python_full_version": python,
+        "python_version": python.rpartition(".")[0],
         "sys_platform": "linux",
     }
     try:
-        return request.requirement.marker is None or request.requirement.marker.evaluate(environment)
+        return marker.evaluate(environment)
     except (UndefinedComparison, UndefinedEnvironmentName) as error:
         raise InputError(f"{request.origin}: the marker cannot be evaluated: {error}") from None
 
@@ -155,9 +176,21 @@ class _FileReader:
             if name == "--find-links" and "://" not in value:
                 value = str((path.parent / value).resolve())
             self.requests.index_options.append(IndexOption(name[2:], value, origin))
+        elif name == "--only-binary":
+            self.requests.only_binary += _names(value, origin)
+        elif name == "--no-binary" and ":all:" not in value:
+            self.requests.no_binary += _names(value, origin)
         elif name not in _HARMLESS_OPTIONS:
             advice = " List the package under `source` in matrix.toml." if name == "--no-binary" else ""
             raise InputError(f"{origin}: the option {name} is not supported.{advice}")
+
+
+def _names(value: str, origin: str) -> list[str]:
+    names = [name for name in value.replace(",", " ").split() if name != ":none:"]
+    try:
+        return [name if name == ":all:" else canonicalize_name(name, validate=True) for name in names]
+    except InvalidName:
+        raise InputError(f"{origin}: '{redact(value)}' is not a list of packages.") from None
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:

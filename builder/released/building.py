@@ -81,7 +81,7 @@ def require_native(engine: Engine, cell: Cell) -> None:
 
 
 def resolver_for(matrix: Matrix, cell: Cell, base: LockedBase) -> uv.Resolver:
-    return uv.resolver_for(recipe_of(cell), base.glibc)
+    return uv.resolver_for(recipe_of(cell), base)
 
 
 def torch_index_of(cell: Cell) -> str:

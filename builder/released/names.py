@@ -7,7 +7,7 @@ MOVED = {
     "builder.assemble.dockerfile:render_dockerfile": "builder.released.building:render_dockerfile",
     "builder.assemble.efa:installer_as_tar": "builder.released.building:installer_as_tar",
     "builder.assemble.source_builds:built_wheels": "builder.released.building:built_wheels",
-    "builder.assemble.source_pins": "builder.wheels.locking",
+    "builder.assemble.source_pins": "builder.wheels.source_pins",
     "builder.assemble.system:recipe_commands": "builder.resources:script_commands",
     "builder.assemble.system:require_native": "builder.released.building:require_native",
     "builder.assemble.toolchain": "builder.wheels.toolchain",

@@ -21,6 +21,13 @@ def cuda_of(wheel: Path, package: str) -> str | None:
     return f"{found[1]}.{found[2]}" if found else None
 
 
+def cuda_of_cached(wheel: CachedFile, package: str) -> str | None:
+    memo = Memo("cuda-of", wheel.sha256, package)
+    if (cuda := memo.get()) is None:
+        memo.set(cuda := cuda_of(wheel.path, package) or "")
+    return cuda or None
+
+
 def read_binaries(torch: CachedFile, nccl: CachedFile | None) -> Binaries:
     about_torch = _remembered(torch, "torch")
     about_nccl = _remembered(nccl, "nccl") if nccl else {}

@@ -34,11 +34,13 @@ class Installed:
 
 @dataclass(frozen=True)
 class BuildEnvironment:
-    """The cell's own torch with one source package's tools."""
+    """One source package's tools, with the cell's own torch if the package builds against it."""
 
     installed: Installed
-    binaries: Binaries
+    binaries: Binaries | None = None
 
     @classmethod
     def of(cls, lock: Lock, source: LockedSource) -> "BuildEnvironment":
+        if source.without_torch:
+            return cls(Installed.of(source.tools))
         return cls(Installed.of([*(wheel for wheel in lock.wheels if wheel.for_torch), *source.tools]), lock.binaries)

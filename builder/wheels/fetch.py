@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor, Future
+from dataclasses import replace
 
 from builder import progress
 from builder.downloads import CachedFile
@@ -11,7 +12,8 @@ from builder.network import is_offline
 from builder.wheels.direct import fetch_direct
 from builder.wheels.indexes import Indexes
 from builder.wheels.lockfile import LockedWheel
-from builder.wheels.uv import NoSolution, Offer, Resolver
+from builder.wheels.uv import Offer, Problem, Resolver
+from builder.wheels.uv_process import NoSolution
 
 
 def cached_wheel(wheel: LockedWheel) -> CachedFile:
@@ -68,24 +70,19 @@ def _request_for(wheel: LockedWheel, resolver: Resolver) -> PackageRequest | Non
 
 
 def _locate(wheels: Sequence[LockedWheel], resolver: Resolver, torch_index: str) -> dict[str, Offer]:
-    variants = [wheel for wheel in wheels if "+cu" in wheel.version]
-    offers = _offers([wheel for wheel in wheels if wheel not in variants], resolver, {})
-    for wheel in variants:
-        try:
-            offers |= _offers([wheel], resolver, {})
-        except EnvironmentFault:
-            offers |= _offers([wheel], resolver, {wheel.name: torch_index})
-    return offers
-
-
-def _offers(wheels: Sequence[LockedWheel], resolver: Resolver, from_index: dict[str, str]) -> dict[str, Offer]:
     if not wheels:
         return {}
-    try:
-        pins = [f"{wheel.name}==={wheel.version}" for wheel in wheels]
-        resolved = resolver.resolve(pins, from_index=from_index, dependencies=False)
-    except NoSolution as error:
-        raise EnvironmentFault(f"Your package indexes lack a locked wheel. uv says: {error}") from None
+    problem = Problem([f"{wheel.name}==={wheel.version}" for wheel in wheels], dependencies=False)
+    # Only these can have come from torch's own index.
+    torchs = {wheel.name for wheel in wheels if wheel.for_torch or "+cu" in wheel.version}
+    while True:
+        try:
+            resolved = resolver.resolve(problem)
+            break
+        except NoSolution as error:
+            if not (lacking := (error.words & torchs) - problem.from_index.keys()):
+                raise EnvironmentFault(f"Your package indexes lack a locked wheel. uv says: {error}") from None
+            problem = replace(problem, from_index={**problem.from_index, **dict.fromkeys(lacking, torch_index)})
     offers = {}
     for wheel in wheels:
         url = next((offer.url for offer in resolved[wheel.name].offers if offer.file == wheel.file), None)

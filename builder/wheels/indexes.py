@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 from builder import toml
 from builder.downloads import CachedFile, fetch_file, fetch_range
 from builder.errors import EnvironmentFault, InputError
+from builder.hashing import fingerprint
 from builder.matrix.requests import expand_variables, hide_variables, refuse_broken_login
 from builder.matrix.requirements import IndexOption
 from builder.network import redact
@@ -38,6 +39,12 @@ class Indexes:
     _logins: dict[str, tuple[str, str]] = field(repr=False)
     # The addresses in requirements files as they were written, with their ${NAME}s.
     _written: str = field(default="", repr=False)
+
+    @property
+    def identity(self) -> str:
+        """It changes with the indexes that variables name, and not with their logins."""
+        variables = os.environ | self.uv_variables
+        return fingerprint([redact(variables.get(name, "")) for name in _UV_INDEX_VARIABLES])
 
     def without_secrets(self, message: str) -> str:
         return redact(hide_variables(message, self._written))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +11,9 @@ from pydantic import ConfigDict, Field
 from builder.documents import Document, Record, SparseRecord
 from builder.errors import InputError
 from builder.hashing import fingerprint
+from builder.matrix.bases import packaged_python
 from builder.matrix.recipe import Recipe, Stage
-from builder.matrix.requests import PackageRequest
+from builder.matrix.requests import REQUIREMENT_KEYS, PackageRequest
 from builder.oci.manifest import Digest
 from builder.outcomes import Named
 from builder.rules.compat import CompatLibrary
@@ -38,7 +40,7 @@ class LockedWheel(Record):
 class LockedSource(SparseRecord):
     """A package that each machine builds for itself, from an archive with this hash or from this commit."""
 
-    OMITTED_WHEN_EMPTY = ("file", "sha256", "commit")
+    OMITTED_WHEN_EMPTY = ("file", "sha256", "commit", "without_torch")
 
     name: _Name
     version: _Version
@@ -47,6 +49,8 @@ class LockedSource(SparseRecord):
     commit: Annotated[str, Field(pattern=r"^[0-9a-f]{40,64}$")] | None = None
     # These are what its build has besides torch and the wheels that torch needs.
     tools: tuple[LockedWheel, ...]
+    # Where this is set, its build has nothing but those tools.
+    without_torch: bool = False
 
     def without_tools(self, wheels: Collection[LockedWheel]) -> "LockedSource":
         return self.model_copy(update={"tools": tuple(tool for tool in self.tools if tool not in wheels)})
@@ -82,13 +86,19 @@ class Inputs(SparseRecord):
     def of_recipe(cls, recipe: Recipe) -> "Inputs":
         return cls.model_validate(recipe.settings(Stage.LOCK))
 
+    @property
+    def lines(self) -> set[str]:
+        """The summary of every requirement, whichever key it is under."""
+        return {
+            line.removeprefix("-c ") for key in (*REQUIREMENT_KEYS, "requirements") for line in getattr(self, key, ())
+        }
+
     def has(self, request: PackageRequest) -> bool:
-        lines = (*self.packages, *self.requirements, *self.source, *self.build_packages)
-        return request.summary in (line.removeprefix("-c ") for line in lines)
+        return request.summary in self.lines
 
 
 class LockedBase(SparseRecord):
-    OMITTED_WHEN_EMPTY = ("efa_installer",)
+    OMITTED_WHEN_EMPTY = ("efa_installer", "python")
 
     # A base that is bootstrapped has no digest.
     digest: Digest | None = None
@@ -97,6 +107,14 @@ class LockedBase(SparseRecord):
     search_paths: dict[str, str] = {}
     # This is the SHA-256 of the EFA installer that runs on it.
     efa_installer: _Sha256 | None = None
+    # This is the whole version of a Python that does not come from the base's distribution.
+    python: Annotated[str, Field(pattern=r"^\d+\.\d+\.\d+$")] | None = None
+
+    def python_release(self, python: str) -> str:
+        """The whole version of the image's Python X.Y. Where it is not known, the first release stands in."""
+        if self.python and self.python.startswith(f"{python}."):
+            return self.python
+        return packaged_python(python, self.glibc) or f"{python}.0"
 
 
 class Binaries(Record):
@@ -134,6 +152,7 @@ class Lock(Document):
 
     def stale_settings(self, recipe: Recipe, stage: Stage = Stage.LOCK) -> list[str]:
         """The names of the settings that have changed since, among those that the stage depends on."""
+        recipe = recipe.on_python(self.base.python_release(recipe.python))
         now, then = (inputs.model_dump(mode="json") for inputs in (Inputs.of_recipe(recipe), self.inputs))
         return [name for name in recipe.names_for(stage) if now.get(name) != then.get(name)]
 
@@ -163,8 +182,19 @@ def lock_path(workspace: Workspace, cell: Named) -> Path:
 def read_lock(workspace: Workspace, cell: Named) -> Lock | None:
     """The cell's lock, stale or not."""
     path = lock_path(workspace, cell)
-    if not path.exists():
-        return None
+    return _read(path) if path.exists() else None
+
+
+def stored_locks(workspace: Workspace) -> dict[str, Lock]:
+    """Every lock that can be read, by the name of its cell, whether or not the matrix still has that cell."""
+    locks = {}
+    for path in workspace.cells_folder.glob("*/lock.json"):
+        with suppress(InputError):
+            locks[path.parent.name] = _read(path)
+    return locks
+
+
+def _read(path: Path) -> Lock:
     content = path.read_bytes()
     if b"\n<<<<<<<" in content:
         raise InputError(f"{path} has a merge conflict. Take either side whole, and run `build-images lock`.")

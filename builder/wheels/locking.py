@@ -1,89 +1,89 @@
-"""Resolve a recipe into pins: first each source package with its tools, and then the wheels around them all.
+"""Resolve a recipe into pins: torch, the packages around it, and the tools of each one that must be built.
 
 It builds no image and starts no container. What only those can tell, it asks of the `SourceInspector` that it is given.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
 
-from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
-
-from builder.errors import InputError
-from builder.matrix.recipe import Recipe
-from builder.matrix.requests import PackageRequest
-from builder.matrix.requirements import PackageRequests
-from builder.wheels.environments import BuildEnvironment, Installed
-from builder.wheels.lockfile import Inputs, Lock, LockedBase, LockedSource
-from builder.wheels.resolve import Keep, resolve_cell
-from builder.wheels.sources import Metadata, Source, fetch_source
-from builder.wheels.toolchain import tools_for
-from builder.wheels.uv import Resolver, resolver_for
-
-
-class SourceInspector(Protocol):
-    def base_has_nvcc(self) -> bool: ...
-
-    def metadata(self, name: str, source: Source, environment: BuildEnvironment) -> Metadata:
-        """What the package says of itself when its own build code runs in that environment."""
+from builder import progress
+from builder.cache import Memo
+from builder.matrix.recipe import Recipe, Stage
+from builder.wheels.core import find_core
+from builder.wheels.holding import refuse_overriding
+from builder.wheels.keeping import Keep
+from builder.wheels.lockfile import Inputs, Lock, LockedBase
+from builder.wheels.remarks import remarks_on
+from builder.wheels.resolve import resolve_cell
+from builder.wheels.source_pins import SourceInspector, SourcePinner
+from builder.wheels.uv import Problem, Resolved, Resolver, Solution, resolver_for
+from builder.wheels.uv_process import MustRun
 
 
 def resolve_lock(recipe: Recipe, base: LockedBase, keep: Keep, inspector: SourceInspector) -> Lock:
-    resolver = resolver_for(recipe, base.glibc)
-    pinner = SourcePinner(recipe, resolver, keep, inspector)
-    pinned = [pinner.pin(name, requests) for name, requests in recipe.requests.to_build.items()]
-    described = {pin.name: metadata for pin, metadata in pinned}
-    wheels, binaries = resolve_cell(recipe, resolver, recipe.requests, keep, described)
-    torchs = {wheel for wheel in wheels if wheel.for_torch}
-    sources = tuple(pin.without_tools(torchs) for pin, _ in pinned)
-    return Lock(inputs=Inputs.of_recipe(recipe), base=base, binaries=binaries, wheels=tuple(wheels), sources=sources)
+    recipe = recipe.on_python(base.python_release(recipe.python))
+    refuse_overriding(recipe)
+    resolver = resolver_for(recipe, base)
+    core = find_core(recipe, resolver, keep)
+    pinner = SourcePinner(recipe, resolver, core, keep, inspector)
+    to_build = recipe.requests.to_build
+    located = [pinner.at_address(requests) for requests in to_build.values() if requests[0].location]
+    described = {each.pin.name: each.metadata for each in located}
+    solver = _SourceSolver(recipe, resolver, pinner)
+    chosen = resolve_cell(recipe, resolver, core, recipe.requests, keep, solver.solve, described)
+    pins = [each.pin for each in (*located, *map(pinner.from_index, chosen.sources))]
+    torchs = {wheel for wheel in chosen.wheels if wheel.for_torch}
+    lock = Lock(
+        inputs=Inputs.of_recipe(recipe),
+        base=base,
+        binaries=chosen.binaries,
+        wheels=tuple(chosen.wheels),
+        sources=tuple(pin.without_tools(torchs) for pin in sorted(pins, key=lambda pin: pin.name)),
+    )
+    for remark in remarks_on(recipe, lock, chosen.excluded):
+        progress.warn(f"{recipe.name}: {remark}")
+    return lock
 
 
-@dataclass(frozen=True)
-class SourcePinner:
+@dataclass
+class _SourceSolver:
+    """Lets uv choose source packages too. Each time that uv stops at one, it is read here and uv starts again."""
+
     recipe: Recipe
     resolver: Resolver
-    keep: Keep
-    inspector: SourceInspector
+    pinner: SourcePinner
 
-    def pin(self, name: str, requests: Sequence[PackageRequest]) -> tuple[LockedSource, Metadata]:
-        """The pin's `tools` are its whole build environment, torch included."""
-        kept = self.keep.lock
-        earlier = kept.source_of(name) if kept and name not in self.keep.upgrade else None
-        is_unchanged = kept and all(map(kept.inputs.has, requests))
-        same_kind = earlier and bool(earlier.commit) == bool(requests[0].location and requests[0].location.is_git)
-        pinned = earlier if is_unchanged and same_kind else None
-        source = fetch_source(requests, self.resolver, pinned, earlier.version if earlier else None)
-        environment = self._environment(name, source, earlier)
-        metadata = source.metadata or self.inspector.metadata(name, source, environment)
-        pin = LockedSource(
-            name=name,
-            version=_checked_version(metadata, requests[0]),
-            file=None if source.commit else source.archive.name,
-            sha256=None if source.commit else source.archive.sha256,
-            commit=source.commit,
-            tools=environment.installed.wheels,
-        )
-        return pin, metadata
+    def __post_init__(self) -> None:
+        recipe = self.recipe
+        # With what earlier runs have read, uv need not stop at all. Whatever it then chooses is still checked.
+        settings = recipe.settings(Stage.SOURCE_BUILD, besides=("capabilities",))
+        self._memo = Memo("declared", recipe.torch, recipe.cuda, self.resolver.identity, settings)
+        self._declared: dict[str, dict[str, object]] = self._memo.get() or {}
 
-    def _environment(self, name: str, source: Source, earlier: LockedSource | None) -> BuildEnvironment:
-        tools = [*tools_for(source, name, self.recipe, self.inspector.base_has_nvcc), *self.recipe.build_packages]
-        keep = replace(self.keep, tools_of=earlier)
-        try:
-            wheels, binaries = resolve_cell(self.recipe, self.resolver, PackageRequests(packages=tools), keep)
-        except InputError as error:
-            raise InputError(f"The tools that build {name} cannot be locked. {error}") from None
-        return BuildEnvironment(Installed.of(wheels), binaries)
+    def solve(self, problem: Problem) -> Solution:
+        without_dependencies = {entry["name"] for entry in problem.declared}
+        while True:
+            declared = [entry for entry in self._declared.values() if entry["name"] not in without_dependencies]
+            try:
+                solution = self.resolver.resolve(
+                    replace(problem, sources=True, declared=[*problem.declared, *declared])
+                )
+            except MustRun as stop:
+                if not self._learn(self.resolver.find_sdist(stop.name, stop.version)):
+                    raise
+            else:
+                # uv's own cache may hold what a package said on this machine, which is not what it says in the image.
+                if not [package for package in solution.values() if self._learn(package)]:
+                    return solution
 
-
-def _checked_version(metadata: Metadata, request: PackageRequest) -> str:
-    if canonicalize_name(metadata.name) != request.name:
-        raise InputError(
-            f"{request.origin}: that is the package {metadata.name}, not {request.name}. "
-            f"Write {metadata.name} @ ADDRESS."
-        )
-    try:
-        return str(Version(metadata.version))
-    except InvalidVersion:
-        raise InputError(f"{request.origin}: {request.name} gives its version as '{metadata.version}'.") from None
+    def _learn(self, package: Resolved) -> bool:
+        """Whether uv was told anything else of this release than what is true. It is then told the truth."""
+        key = f"{package.name}=={package.version}"
+        entry = self.pinner.from_index(package).metadata.declared_as(package) if package.is_source else None
+        if entry == self._declared.get(key):
+            return False
+        if entry:
+            self._declared[key] = entry
+        else:
+            del self._declared[key]
+        self._memo.set(self._declared)
+        return True

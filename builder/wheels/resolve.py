@@ -1,244 +1,265 @@
-"""Choose a cell's wheels: first torch, in the right CUDA variant, and then everything around it."""
+"""Choose everything around a cell's torch, or the tools that build a source package."""
 
-import re
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import parse_wheel_filename
+
 from builder.downloads import CachedFile
-from builder.errors import EnvironmentFault, InputError
+from builder.errors import InputError
 from builder.matrix.recipe import Recipe
 from builder.matrix.requests import PackageRequest
 from builder.matrix.requirements import PackageRequests
-from builder.network import is_offline
-from builder.rules.versions import cuda_tag, major_minor, numbers
-from builder.wheels.binaries import cuda_of, read_binaries
+from builder.rules.versions import numbers
+from builder.wheels import holding
+from builder.wheels.binaries import cuda_of_cached, read_binaries
+from builder.wheels.core import Core
 from builder.wheels.direct import fetch_direct
-from builder.wheels.environments import BuildEnvironment
 from builder.wheels.fetch import fetch_offer
-from builder.wheels.lockfile import NCCL_PACKAGE, Binaries, Lock, LockedSource, LockedWheel
+from builder.wheels.holding import COMPANIONS
+from builder.wheels.indexes import Indexes
+from builder.wheels.keeping import Keep, Solve, solve_keeping
+from builder.wheels.lockfile import Binaries, LockedWheel
 from builder.wheels.sources import Metadata
-from builder.wheels.uv import NoSolution, Offer, Resolved, Resolver
+from builder.wheels.toolchain import NVCC_WHEELS
+from builder.wheels.uv import Problem, Resolved, Resolver, Solution
+from builder.wheels.uv_process import NoSolution
 
 # pip makes the image a normal environment. torch.compile imports setuptools, which older torch releases do not
 # require. The self-test reads GPUs through nvidia-ml-py.
 _ALWAYS = ("pip", "setuptools", "nvidia-ml-py")
-# Built against one CUDA, though their requirements do not say so.
-_COMPANIONS = ("torchvision", "torchaudio")
 _MAX_COMPANION_RELEASES = 6
-# Of the packages that torch needs, those that make the cell what its name says.
-_THE_CELL_ITSELF = re.compile(r"torch|(pytorch-)?triton|(nvidia|cuda)-.*")
-_ONLY_SOURCE = re.compile(r"Wheels are required for `([\w.-]+)`")
 
 
 @dataclass(frozen=True)
-class Keep:
-    """The pins that stay unless something forces a change: the lock's, except those of the packages to upgrade."""
-
-    lock: Lock | None = None
-    upgrade: Collection[str] = ()
-    # Where the tools of this source package are resolved, the pins that stay are its tools' and torch's.
-    tools_of: LockedSource | None = None
-
-    @property
-    def versions(self) -> dict[str, str]:
-        return {wheel.name: wheel.version for wheel in self._wheels}
-
-    def sha256_for(self, request: PackageRequest) -> str | None:
-        """What lies at an address can change, so a request that has not changed keeps its file."""
-        if not (self.lock and self.lock.inputs.has(request) and request.location):
-            return None
-        return next((wheel.sha256 for wheel in self._wheels if wheel.file == request.location.file), None)
-
-    @property
-    def _wheels(self) -> list[LockedWheel]:
-        if self.lock is None:
-            return []
-        pinned = BuildEnvironment.of(self.lock, self.tools_of).installed if self.tools_of else self.lock
-        return [wheel for wheel in pinned.wheels if wheel.name not in self.upgrade]
+class Chosen:
+    wheels: list[LockedWheel]
+    binaries: Binaries
+    # These come from an index's source packages.
+    sources: list[Resolved]
+    # These are the names under `exclude` that some package requires.
+    excluded: list[str]
 
 
 def resolve_cell(
     recipe: Recipe,
     resolver: Resolver,
+    core: Core,
     requests: PackageRequests,
     keep: Keep,
-    sources: Mapping[str, Metadata] | None = None,
-) -> tuple[list[LockedWheel], Binaries]:
-    """The wheels to install. `sources` are built later, so only their dependencies are among them."""
-    sources = sources or {}
-    resolution = _Resolution(recipe, resolver, requests, keep.versions)
-    core = resolution.torch_alone()
-    _refuse_replacing(core, recipe, requests)
+    solve: Solve,
+    located: Mapping[str, Metadata],
+) -> Chosen:
+    """`located` describes the source packages that have an address. Only their dependencies are chosen here."""
+    holding.refuse_replacing(core, recipe, requests)
+    # An empty wheel stands in for each excluded package, so that the solution tells whether anything requires it.
+    stand_ins = {name: Metadata(name=name, version="0") for name in recipe.exclude}
+    undemanding = {request.name for request in requests.no_deps}
+    for name, metadata in located.items():
+        stand_ins[name] = metadata.model_copy(update={"requires_dist": ()}) if name in undemanding else metadata
     with tempfile.TemporaryDirectory() as folder:
-        files = {name: metadata.write_stand_in(Path(folder)) for name, metadata in sources.items()}
-        for request in requests.wanted:
-            if request.location and request.location.is_wheel:
-                files[request.name] = fetch_direct(request, resolver.indexes, keep.sha256_for(request)).path
-        solution = resolution.everything(core, files)
-    packages = {name: resolution.within_hashes(package) for name, package in solution.items() if name not in sources}
-    nccl = next((package for name, package in packages.items() if name in core and NCCL_PACKAGE.fullmatch(name)), None)
-    binaries = read_binaries(resolution.fetch(packages["torch"]), resolution.fetch(nccl) if nccl else None)
-    if nccl and binaries.nccl and numbers(binaries.nccl) != numbers(nccl.version)[:3]:
-        raise InputError(f"{nccl.offers[0].file} holds NCCL {binaries.nccl}, not {nccl.version}.")
-    if nccl and not binaries.nccl:
-        raise InputError(f"The libnccl.so.2 in {nccl.offers[0].file} does not say which NCCL it is.")
-    return [resolution.pin(package, name in core) for name, package in sorted(packages.items())], binaries
+        files = _direct_wheels(requests, resolver, keep)
+        files |= {name: metadata.write_stand_in(Path(folder)) for name, metadata in stand_ins.items()}
+        solution = _Resolution(recipe, resolver, core, requests, files).solved(keep, solve)
+    real = {
+        name: _within_hashes(it, requests, resolver.indexes) for name, it in solution.items() if name not in stand_ins
+    }
+    return Chosen(
+        [_pin(it, resolver.indexes, name in core.packages) for name, it in sorted(real.items()) if not it.is_source],
+        _binaries(real["torch"], real.get(core.nccl or ""), resolver.indexes),
+        [package for package in real.values() if package.is_source],
+        sorted(solution.keys() & set(recipe.exclude)),
+    )
 
 
-def _refuse_replacing(core: Collection[str], recipe: Recipe, requests: PackageRequests) -> None:
-    for request in requests.wanted:
-        is_replaced = request.location or request in requests.source
-        if is_replaced and request.name in core and _THE_CELL_ITSELF.fullmatch(request.name):
-            raise InputError(
-                f"{request.origin} asks for another {request.name}, but that is part of torch {recipe.torch} "
-                f"for CUDA {recipe.cuda}. Set torch, cuda or nccl in the matrix instead."
-            )
+def resolve_tools(
+    recipe: Recipe, resolver: Resolver, tools: list[PackageRequest], keep: Keep
+) -> list[LockedWheel] | None:
+    """The wheels of a build environment without torch, or None if one of the tools needs torch."""
+    if any(tool.name == "torch" for tool in tools):
+        return None
+    files = _direct_wheels(PackageRequests(packages=tools), resolver, keep)
+    lines = [*(str(tool.requirement) for tool in tools), *_from_files(files), "pip"]
+    solution = solve_keeping(resolver.resolve, Problem(lines, prefer=keep.versions, newest=recipe.exclude_newer))
+    return None if "torch" in solution else [_pin(package, resolver.indexes) for package in solution.values()]
 
 
 @dataclass
 class _Resolution:
     recipe: Recipe
     resolver: Resolver
+    core: Core
     requests: PackageRequests
-    prefer: Mapping[str, str]
-    from_index: dict[str, str] = field(default_factory=dict)
+    # These are the wheels that these packages must come from.
+    files: Mapping[str, Path]
+    # For each companion, these releases turned out to be for another CUDA.
+    _rejected: dict[str, list[str]] = field(default_factory=dict)
+    # These companions are sought in torch's own index.
+    _moved: list[str] = field(default_factory=list)
 
-    def torch_alone(self) -> dict[str, Resolved]:
-        recipe = self.recipe
-        variant = f"torch=={recipe.torch}+{cuda_tag(recipe.cuda)}"
-        # With ===, a +cpu build on some index cannot stand in for the default one.
-        attempts = [(f"torch==={recipe.torch}", {}), (variant, {}), (variant, {"torch": recipe.variant_index})]
-        causes = []
-        for requirement, self.from_index in attempts:
-            try:
-                core = self.resolver.resolve([requirement], from_index=self.from_index, prefer=self.prefer)
-            except NoSolution as error:
-                causes.append(str(error))
-                continue
-            except EnvironmentFault as error:
-                if not self.from_index or is_offline():
-                    raise
-                raise EnvironmentFault(f"{causes[0]}\nSo it must come from torch_index. {error}") from None
-            if (found := self._cuda_of_torch(core)) == recipe.cuda:
-                return core
-            build = f"the build for CUDA {found}" if found else "a CPU build"
-            causes.append(f"{core['torch'].offers[0].file} is {build}, not for {recipe.cuda}.")
-        raise InputError(
-            f"There is no torch {recipe.torch} for CUDA {recipe.cuda} and Python {recipe.python} on {recipe.arch}.\n"
-            f"In your indexes: {causes[0]}\nIn torch_index: {causes[-1]}"
-        )
-
-    def everything(self, core: dict[str, Resolved], files: Mapping[str, Path]) -> dict[str, Resolved]:
-        """`files` are the wheels that these packages must come from."""
-        if needed := sorted(core.keys() & set(self.recipe.exclude)):
-            raise InputError(f"exclude lists {needed[0]}, which torch needs.")
-        requirements = [f"torch==={core['torch'].version}", *_ALWAYS, *_as_lines(self.requests.wanted)]
-        requirements += [f"{name} @ {path.as_uri()}" for name, path in files.items()]
-        constraints = list(_as_lines(self.requests.constraints))
-        overrides = self._nccl_override(core)
-        rejected: dict[str, list[str]] = {name: [] for name in _COMPANIONS if name not in self.requests.to_build}
+    def solved(self, keep: Keep, solve: Solve) -> Solution:
+        problem = self._problem(keep)
+        companions = [name for name in COMPANIONS if name not in (*self.requests.to_build, *self.recipe.exclude)]
         while True:
             try:
-                packages = self.resolver.resolve(
-                    requirements,
-                    constraints=constraints + [f"{name}!={version}" for name in rejected for version in rejected[name]],
-                    overrides=overrides,
-                    excludes=self.recipe.exclude,
-                    prefer=self.prefer,
-                    from_index=self.from_index,
-                )
+                solution = solve_keeping(solve, self._with_companions(problem))
             except NoSolution as error:
-                if not (exhausted := [name for name in rejected if rejected[name]]):
-                    moved = [name for name in _COMPANIONS if name in self.from_index]
-                    cause = self._no_companion(moved[0]) if moved else "The packages do not fit together."
-                    raise InputError("\n".join([f"{cause} uv says: {error}", *self._advice(str(error))])) from None
+                # Beside a torch from its own index, a companion that is in the way may be there too.
+                suspects = error.words - set(self._moved) if self.core.from_index else set()
+                if not (exhausted := [name for name in companions if name in self._rejected or name in suspects]):
+                    raise self._conflict(error) from None
             else:
-                strays = [name for name in rejected if name in packages and not self._fits(packages[name])]
+                strays = [name for name in companions if name in solution and not self._fits(solution[name])]
                 if not strays:
-                    return packages
+                    return solution
                 for name in strays:
-                    rejected[name].append(packages[name].version)
-                exhausted = [
-                    name for name in strays if self.from_index or len(rejected[name]) > _MAX_COMPANION_RELEASES
-                ]
+                    self._rejected.setdefault(name, []).append(solution[name].version)
+                limit = 0 if self.core.from_index or self._moved else _MAX_COMPANION_RELEASES
+                exhausted = [name for name in strays if len(self._rejected[name]) > limit]
             for name in exhausted:
-                if name in self.from_index or name in files:
+                if name in self._moved or name in self.files:
                     raise InputError(self._no_companion(name))
-                # uv ties only direct requirements to an index.
-                requirements.append(name)
-                self.from_index[name], rejected[name] = self.recipe.variant_index, []
+                self._moved.append(name)
+                self._rejected.pop(name, None)
 
-    def within_hashes(self, package: Resolved) -> Resolved:
-        """The package with only the files that its requirements allow."""
-        for request in [*self.requests.wanted, *self.requests.constraints]:
-            if request.name == package.name and request.hashes:
-                offers = [offer.pinned_to(offer.sha256 or self._hash_of(offer)) for offer in package.offers]
-                if not (allowed := tuple(offer for offer in offers if offer.sha256 in request.hashes)):
-                    request.refuse_unless_allowed(offers[0].file, str(offers[0].sha256))
-                package = replace(package, offers=allowed)
-        return package
-
-    def pin(self, package: Resolved, for_torch: bool) -> LockedWheel:
-        offer = package.offers[0]
-        size, sha256 = offer.size, offer.sha256
-        if size is None or sha256 is None:
-            file = self.fetch(package)
-            size, sha256 = file.size, file.sha256
-        return LockedWheel(
-            name=package.name, version=package.version, file=offer.file, size=size, sha256=sha256, for_torch=for_torch
+    def _problem(self, keep: Keep) -> Problem:
+        recipe, requests, excluded = self.recipe, self.requests, self.recipe.exclude
+        # uv settles the earlier lines first. So what is being upgraded leads, and our own additions come last.
+        wanted = sorted(requests.wanted, key=lambda request: request.name not in keep.upgrade)
+        files = {name: path for name, path in self.files.items() if name not in excluded}
+        return Problem(
+            [
+                *self.core.requirements,
+                *self._lines(wanted),
+                *_from_files(files),
+                *holding.nvcc_helpers(recipe, requests),
+                *(name for name in _ALWAYS if name not in excluded),
+            ],
+            constraints=[*self._lines(requests.constraints), *holding.nvcc_constraints(recipe)],
+            overrides=[
+                *map(self._override, (request for request in requests.overrides if request.name not in excluded)),
+                *holding.nccl_override(self.core, recipe, requests),
+                *_from_files({name: self.files[name] for name in excluded}),
+            ],
+            prefer={name: version for name, version in keep.versions.items() if name not in ("torch", *self.files)},
+            from_index=self.core.from_index,
+            newest=recipe.exclude_newer,
+            undated=self._undated(),
+            no_binary=[
+                *(request.name for request in requests.source if request.name not in files),
+                *requests.no_binary,
+            ],
+            only_binary=[name for name in (*COMPANIONS, *requests.only_binary) if name not in requests.to_build],
+            declared=[self._without_dependencies(request.name) for request in requests.no_deps],
         )
 
-    def fetch(self, package: Resolved) -> CachedFile:
-        return fetch_offer(package.offers[0], self.resolver.indexes)
+    def _with_companions(self, problem: Problem) -> Problem:
+        rejected = [f"{name}!={version}" for name, versions in self._rejected.items() for version in versions]
+        return replace(
+            problem,
+            # uv ties only direct requirements to an index.
+            requirements=[*problem.requirements, *self._moved],
+            constraints=[*problem.constraints, *rejected],
+            from_index={**problem.from_index, **dict.fromkeys(self._moved, self.recipe.variant_index)},
+            undated=[*problem.undated, *self._moved],
+        )
 
-    def _hash_of(self, offer: Offer) -> str:
-        return fetch_offer(offer, self.resolver.indexes).sha256
+    def _lines(self, requests: Sequence[PackageRequest]) -> Iterator[str]:
+        return (holding.as_line(each, self.recipe) for each in requests if each.name not in self.recipe.exclude)
 
-    def _advice(self, conflict: str) -> Iterator[str]:
+    def _override(self, request: PackageRequest) -> str:
+        """An override replaces our own lines too, so it must repeat what they say."""
+        if request.name == "torch":
+            return self.core.requirements[0]
+        requirement = Requirement(holding.as_line(request, self.recipe))
+        if request.name in self.files:
+            requirement.url, requirement.specifier = self.files[request.name].as_uri(), SpecifierSet()
+        return str(requirement)
+
+    def _without_dependencies(self, name: str) -> dict[str, object]:
+        # uv wants a version for a package that comes from a file.
+        version = {"version": str(parse_wheel_filename(self.files[name].name)[1])} if name in self.files else {}
+        return {"name": name, "requires-dist": [], **version}
+
+    def _undated(self) -> Collection[str]:
+        """The cell's torch and what it needs are exempt from `exclude_newer` only if they must be."""
+        core, newest = self.core, self.recipe.exclude_newer
+        chosen = [core.nccl] if self.recipe.nccl and core.nccl else []
+        try:
+            if newest:
+                self.resolver.resolve(Problem(core.requirements, from_index=core.from_index, newest=newest))
+        except NoSolution:
+            return [*core.packages, *COMPANIONS, *NVCC_WHEELS]
+        return chosen
+
+    def _conflict(self, error: NoSolution) -> InputError:
+        moved = [name for name in self._moved if name in error.words]
+        cause = self._no_companion(moved[0]) if moved else "The packages do not fit together."
+        return InputError("\n".join([f"{cause} uv says: {error}", *self._advice(error.words)]))
+
+    def _advice(self, named: Collection[str]) -> Iterator[str]:
         """uv says "you require" of torch and of the user's lines alike, so this says where each came from."""
-        named = set(re.findall(r"[\w.-]*\w", conflict))
-        for request in [*self.requests.wanted, *self.requests.constraints]:
+        recipe = self.recipe
+        for request in [*self.requests.wanted, *self.requests.constraints, *self.requests.overrides]:
             if request.name in named:
                 yield f"{request.origin} asks for {request.requirement}."
-        if self.recipe.nccl in named:
-            yield f"The matrix sets nccl = {self.recipe.nccl}."
+        if recipe.nccl in named:
+            yield f"The matrix sets nccl = {recipe.nccl}."
         elif "torch" in named:
-            yield f"The matrix sets torch = {self.recipe.torch}."
-        for name in _ONLY_SOURCE.findall(conflict):
-            needed = re.search(rf"depends? on ({re.escape(name)}[=<>~!][^\s']*[\w*])", conflict)
-            yield (
-                f"{name} has no wheel for this cell. To build it from its source package, "
-                f'add source = ["{needed[1] if needed else name}"] to matrix.toml.'
-            )
-
-    def _cuda_of_torch(self, core: dict[str, Resolved]) -> str | None:
-        # The runtime's version rules out a wrong variant without downloading torch.
-        runtimes = (package for name, package in core.items() if name.startswith("nvidia-cuda-runtime"))
-        if (runtime := next(runtimes, None)) and major_minor(runtime.version) != self.recipe.cuda:
-            return major_minor(runtime.version)
-        return cuda_of(self.fetch(core["torch"]).path, "torch")
+            yield f"The matrix sets torch = {recipe.torch}."
+        if any(wheel in named for wheel in NVCC_WHEELS):
+            yield f"The matrix sets cuda = {recipe.cuda}, and nvcc must be of that CUDA."
 
     def _no_companion(self, name: str) -> str:
         return f"No {name} is built for both torch {self.recipe.torch} and CUDA {self.recipe.cuda}."
 
     def _fits(self, companion: Resolved) -> bool:
-        return cuda_of(self.fetch(companion).path, companion.name) == self.recipe.cuda
-
-    def _nccl_override(self, core: dict[str, Resolved]) -> list[str]:
-        if self.recipe.nccl is None:
-            return []
-        name = next(filter(NCCL_PACKAGE.fullmatch, core), None)
-        if name is None:
-            raise InputError(f"torch {self.recipe.torch} has NCCL built in, so nccl cannot replace it.")
-        for request in [*self.requests.wanted, *self.requests.constraints]:
-            if request.name == name and self.recipe.nccl not in request.requirement.specifier:
-                raise InputError(
-                    f"{request.origin} asks for {request.requirement}, but this cell sets nccl = {self.recipe.nccl}."
-                )
-        return [f"{name}=={self.recipe.nccl}"]
+        return cuda_of_cached(_fetch(companion, self.resolver.indexes), companion.name) == self.recipe.cuda
 
 
-def _as_lines(requests: Sequence[PackageRequest]) -> Iterator[str]:
-    return (str(request.requirement) for request in requests)
+def _direct_wheels(requests: PackageRequests, resolver: Resolver, keep: Keep) -> dict[str, Path]:
+    wheels = (request for request in requests.wanted if request.location and request.location.is_wheel)
+    return {wheel.name: fetch_direct(wheel, resolver.indexes, keep.sha256_for(wheel)).path for wheel in wheels}
+
+
+def _from_files(files: Mapping[str, Path]) -> Iterator[str]:
+    return (f"{name} @ {path.as_uri()}" for name, path in files.items())
+
+
+def _within_hashes(package: Resolved, requests: PackageRequests, indexes: Indexes) -> Resolved:
+    """The package with only the files that its requirements allow."""
+    for request in [*requests.wanted, *requests.constraints]:
+        if request.hashes and request.name == package.name:
+            offers = [offer.pinned_to(offer.sha256 or fetch_offer(offer, indexes).sha256) for offer in package.offers]
+            if not (allowed := tuple(offer for offer in offers if offer.sha256 in request.hashes)):
+                request.refuse_unless_allowed(offers[0].file, str(offers[0].sha256))
+            package = replace(package, offers=allowed)
+    return package
+
+
+def _pin(package: Resolved, indexes: Indexes, for_torch: bool = False) -> LockedWheel:
+    offer = package.offers[0]
+    size, sha256 = offer.size, offer.sha256
+    if size is None or sha256 is None:
+        file = _fetch(package, indexes)
+        size, sha256 = file.size, file.sha256
+    return LockedWheel(
+        name=package.name, version=package.version, file=offer.file, size=size, sha256=sha256, for_torch=for_torch
+    )
+
+
+def _binaries(torch: Resolved, nccl: Resolved | None, indexes: Indexes) -> Binaries:
+    binaries = read_binaries(_fetch(torch, indexes), _fetch(nccl, indexes) if nccl else None)
+    if nccl and binaries.nccl and numbers(binaries.nccl) != numbers(nccl.version)[:3]:
+        raise InputError(f"{nccl.offers[0].file} holds NCCL {binaries.nccl}, not {nccl.version}.")
+    if nccl and not binaries.nccl:
+        raise InputError(f"The libnccl.so.2 in {nccl.offers[0].file} does not say which NCCL it is.")
+    return binaries
+
+
+def _fetch(package: Resolved, indexes: Indexes) -> CachedFile:
+    return fetch_offer(package.offers[0], indexes)

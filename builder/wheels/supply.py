@@ -11,7 +11,7 @@ from builder.progress import Advance
 from builder.wheels.fetch import addresses, start_downloads
 from builder.wheels.listing import ReadRange
 from builder.wheels.lockfile import LockedBase, LockedSource, LockedWheel
-from builder.wheels.sources import Source, fetch_source
+from builder.wheels.sources import Source, fetch_source, pinned_sdist, read_source
 from builder.wheels.uv import Resolver, resolver_for
 
 
@@ -30,8 +30,11 @@ class Supply:
         return {wheel: partial(self._resolver.indexes.fetch_range, url) for wheel, url in urls.items()}
 
     def source(self, pin: LockedSource) -> Source:
-        return fetch_source(self.recipe.requests.to_build[pin.name], self._resolver, pin)
+        requests = self.recipe.requests.naming(pin.name)
+        if requests and requests[0].location:
+            return fetch_source(requests, self._resolver, pin)
+        return read_source(pinned_sdist(pin, self._resolver), str(pin.file))
 
     @cached_property
     def _resolver(self) -> Resolver:
-        return resolver_for(self.recipe, self.base.glibc)
+        return resolver_for(self.recipe, self.base)

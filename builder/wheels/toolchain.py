@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from builder.matrix.recipe import Recipe
 from builder.matrix.requests import PackageRequest, parse_request
 from builder.matrix.requirements import request_applies
+from builder.matrix.secrets import is_secret
 from builder.oci.layer import FILE_TIME
 from builder.rules.kernels import has_cubin_for
 from builder.rules.versions import major, numbers
@@ -14,7 +15,8 @@ from builder.wheels.sources import Source
 PIP_OPTIONS = "--no-deps --no-build-isolation --no-cache-dir --disable-pip-version-check"
 # Before this, NVIDIA's nvcc wheel holds only ptxas.
 FIRST_CUDA_WITH_NVCC_WHEEL = 13
-_NVCC_WHEELS = ("nvidia-cuda-nvcc", "nvidia-cuda-crt", "nvidia-cuda-cccl", "nvidia-nvvm")
+NVCC = "nvidia-cuda-nvcc"
+NVCC_WHEELS = (NVCC, "nvidia-cuda-crt", "nvidia-cuda-cccl", "nvidia-nvvm")
 # The setup.py of a CUDA extension tends to import these without declaring them.
 _EXTENSION_TOOLS = ("ninja", "packaging", "psutil")
 # GPUs that an older nvcc does not know, although its code for their family runs on them.
@@ -24,19 +26,23 @@ _NEWER_THAN_THEIR_FAMILY = {"10.3": "12.9", "12.1": "12.9"}
 def tools_for(source: Source, name: str, recipe: Recipe, base_has_nvcc: Callable[[], bool]) -> list[PackageRequest]:
     lines = [*source.build_requires, *(_EXTENSION_TOOLS if source.has_cuda else ())]
     if source.has_cuda and major(recipe.cuda) >= FIRST_CUDA_WITH_NVCC_WHEEL and not base_has_nvcc():
-        lines += [f"{wheel}=={recipe.cuda}.*" for wheel in _NVCC_WHEELS]
+        lines += [f"{wheel}=={recipe.cuda}.*" for wheel in NVCC_WHEELS]
     requests = (parse_request(line, f"the build requirements of {name}", recipe.folder) for line in lines)
     return [request for request in requests if request_applies(request, recipe.python, recipe.arch)]
 
 
-def build_env(recipe: Recipe, binaries: Binaries) -> dict[str, str]:
-    ours = {
-        "TORCH_CUDA_ARCH_LIST": _arch_list(recipe, binaries.kernels or ()),
+def build_env(recipe: Recipe, binaries: Binaries | None) -> dict[str, str]:
+    """The variables that may be written down. A build without torch has no `binaries`."""
+    ours = {"SOURCE_DATE_EPOCH": str(FILE_TIME), "PYTHONHASHSEED": "0"}
+    if binaries:
         # Without a GPU in sight, many packages would quietly build for the CPU alone.
-        "FORCE_CUDA": "1",
-        "SOURCE_DATE_EPOCH": str(FILE_TIME),
-    }
-    return {**ours, **recipe.build_env}
+        ours |= {"TORCH_CUDA_ARCH_LIST": _arch_list(recipe, binaries.kernels or ()), "FORCE_CUDA": "1"}
+    return ours | {name: value for name, value in recipe.build_env.items() if not is_secret(name, value)}
+
+
+def config_options(recipe: Recipe, name: str) -> list[str]:
+    settings = recipe.config_settings.get(name, {})
+    return [f"--config-settings={key}={value}" for key, values in settings.items() for value in values]
 
 
 def _arch_list(recipe: Recipe, kernels: Sequence[str]) -> str:

@@ -1,12 +1,8 @@
-"""Ask uv which wheels satisfy some requirements on the image's platform, and where they are."""
+"""Ask uv which files satisfy some requirements on the image's platform, and where they are."""
 
-import os
-import re
-import subprocess
-import sys
+import datetime
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,28 +12,24 @@ import tomli_w
 from packaging import tags
 from packaging.pylock import PackageWheel
 from packaging.utils import parse_wheel_filename
-from uv import find_uv_bin
 
 from builder import toml
-from builder.errors import EnvironmentFault, InputError
+from builder.hashing import fingerprint
 from builder.matrix.recipe import Recipe
 from builder.matrix.requests import PackageRequest
-from builder.network import is_offline
 from builder.rules.versions import numbers
 from builder.wheels.indexes import Indexes, find_indexes
+from builder.wheels.lockfile import LockedBase
+from builder.wheels.uv_process import NoSolution, compile_with_uv
 
 # The glibc 2.x releases that uv has a platform name for.
 _UV_GLIBCS = (17, 28, *range(31, 41))
 _OLD_TAGS = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
-_UNREACHABLE = re.compile(r"failed to (fetch|download)|request failed|could not be queried|network was disabled", re.I)
-
-
-class NoSolution(InputError):
-    pass
 
 
 @dataclass(frozen=True)
 class PythonTarget:
+    # This is the whole version, such as 3.11.2.
     python: str
     arch: str
     glibc: str
@@ -56,7 +48,8 @@ class PythonTarget:
             for name in (f"manylinux_2_{minor}", _OLD_TAGS.get(minor))
         )
         platforms = [f"{name}_{self._machine}" for name in (*names, "linux") if name]
-        version, interpreter = numbers(self.python), "cp" + self.python.replace(".", "")
+        version = numbers(self.python)[:2]
+        interpreter = f"cp{version[0]}{version[1]}"
         ordered = [
             *tags.cpython_tags(version, [interpreter], platforms),
             *tags.compatible_tags(version, interpreter, platforms),
@@ -85,8 +78,49 @@ class Offer:
 class Resolved:
     name: str
     version: str
-    # The best for the platform comes first.
+    # These are its wheels, the best for the platform first, or else its source package.
     offers: tuple[Offer, ...]
+
+    @property
+    def is_source(self) -> bool:
+        return not self.offers[0].file.endswith(".whl")
+
+
+Solution = dict[str, Resolved]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """All that one run of uv is asked."""
+
+    requirements: Sequence[str]
+    constraints: Sequence[str] = ()
+    overrides: Sequence[str] = ()
+    dependencies: bool = True
+    # These versions are kept where possible.
+    prefer: Mapping[str, str] = field(default_factory=dict)
+    # Each of these packages comes from that one index.
+    from_index: Mapping[str, str] = field(default_factory=dict)
+    # No release after this day is taken, except of the `undated` packages.
+    newest: datetime.date | None = None
+    undated: Collection[str] = ()
+    # Source packages may be chosen only where this is set, and the next two then narrow the choice.
+    sources: bool = False
+    no_binary: Collection[str] = ()
+    only_binary: Collection[str] = ()
+    # uv takes these entries in place of what the packages say of themselves.
+    declared: Sequence[Mapping[str, object]] = ()
+
+    @property
+    def options(self) -> Iterator[str]:
+        if not self.dependencies:
+            yield "--no-deps"
+        if self.newest:
+            yield f"--exclude-newer={self.newest}T23:59:59.999Z"
+            yield from (f"--exclude-newer-package={name}=false" for name in self.undated)
+        wheels_only = self.only_binary if self.sources else [":all:"]
+        yield from (f"--only-binary={name}" for name in ([":all:"] if ":all:" in wheels_only else wheels_only))
+        yield from (f"--no-binary={name}" for name in self.no_binary)
 
 
 @dataclass(frozen=True)
@@ -96,81 +130,47 @@ class Resolver:
     # By name, the wheels that requirements give an address for.
     direct: Mapping[str, PackageRequest] = field(default_factory=dict)
 
-    def resolve(
-        self,
-        requirements: Sequence[str],
-        *,
-        constraints: Iterable[str] = (),
-        overrides: Iterable[str] = (),
-        excludes: Iterable[str] = (),
-        prefer: Mapping[str, str] | None = None,
-        from_index: Mapping[str, str] | None = None,
-        dependencies: bool = True,
-    ) -> dict[str, Resolved]:
-        """`prefer` holds versions to keep where possible; `from_index` ties packages to one index each."""
-        lists = {"constraints": constraints, "overrides": overrides, "excludes": excludes}
-        options = ["--only-binary", ":all:", *([] if dependencies else ["--no-deps"])]
-        with self._solution(requirements, options, prefer or {}, from_index or {}, lists) as (packages, folder):
-            return {package["name"]: self._resolved(package, folder) for package in packages}
+    @property
+    def identity(self) -> str:
+        """It is equal for two resolvers that see the same packages."""
+        return fingerprint(repr(self.platform), self.indexes.identity)
 
-    def find_sdist(self, requirements: Sequence[str], name: str, prefer: str | None = None) -> Offer:
-        """Without dependencies uv needs no metadata, so it runs none of the package's code."""
-        options = ["--no-binary", ":all:", "--no-deps"]
-        with self._solution(requirements, options, {name: prefer} if prefer else {}, {}, {}) as (packages, folder):
-            return _offer(packages[0]["sdist"], folder)
-
-    @contextmanager
-    def _solution(
-        self,
-        requirements: Sequence[str],
-        options: list[str],
-        prefer: Mapping[str, str],
-        from_index: Mapping[str, str],
-        lists: Mapping[str, Iterable[str]],
-    ) -> Iterator[tuple[list[dict[str, Any]], Path]]:
-        """The packages of a pylock.toml, and the folder that its paths are relative to."""
+    def resolve(self, problem: Problem) -> Solution:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            (folder / "pyproject.toml").write_text(_project(requirements, from_index))
-            (folder / "pylock.toml").write_text(_preferences(prefer))
-            arguments = [str(folder / "pyproject.toml"), "--output-file", str(folder / "pylock.toml")]
-            for option, lines in lists.items():
-                if text := "\n".join(lines):
-                    (folder / option).write_text(text)
+            (folder / "pyproject.toml").write_text(_project(problem.requirements, problem.from_index), "utf-8")
+            (folder / "pylock.toml").write_text(_preferences(problem.prefer))
+            arguments = [
+                *(str(folder / "pyproject.toml"), "--output-file", str(folder / "pylock.toml")),
+                *("--format", "pylock.toml", "--python-platform", self.platform.uv_name, *problem.options),
+            ]
+            for option, lines in {"constraints": problem.constraints, "overrides": problem.overrides}.items():
+                if lines:
+                    (folder / option).write_text("\n".join(lines), "utf-8")
                     arguments += [f"--{option}", str(folder / option)]
-            self._compile([*arguments, *options])
-            yield toml.loads((folder / "pylock.toml").read_text("utf-8")).get("packages", []), folder
+            compile_with_uv(arguments, self.platform.python, self.indexes, problem.declared, folder)
+            packages = toml.loads((folder / "pylock.toml").read_text("utf-8")).get("packages", [])
+            return {package["name"]: self._resolved(package, problem, folder) for package in packages}
 
-    def _compile(self, arguments: list[str]) -> None:
-        command = [
-            *(find_uv_bin(), "pip", "compile", *arguments, "--format", "pylock.toml"),
-            *("--python", sys.executable, "--python-version", self.platform.python),
-            *("--python-platform", self.platform.uv_name, "--quiet", "--no-header", "--color", "never"),
-            *(["--no-index"] if self.indexes.no_index else []),
-            *(["--offline"] if is_offline() else []),
-        ]
-        environment = os.environ | self.indexes.uv_variables | {"UV_NO_WRAP": "1"}
-        done = subprocess.run(command, cwd=self.indexes.project, env=environment, capture_output=True, text=True)
-        if done.returncode:
-            message = self.indexes.without_secrets(re.sub(r"^\W*(error: )?", "", done.stderr.strip()))
-            if _UNREACHABLE.search(message):
-                raise EnvironmentFault(f"A package index cannot be read. uv says: {message}")
-            raise NoSolution(message)
+    def find_sdist(self, name: str, version: str) -> Resolved:
+        return self.resolve(Problem([f"{name}=={version}"], dependencies=False, sources=True, no_binary=[name]))[name]
 
-    def _resolved(self, package: dict[str, Any], folder: Path) -> Resolved:
+    def _resolved(self, package: dict[str, Any], problem: Problem, folder: Path) -> Resolved:
+        name = package["name"]
         entries = package.get("wheels") or [entry for entry in [package.get("archive")] if entry]
         wheels = (offer for entry in entries if (offer := _offer(entry, folder)).file.endswith(".whl"))
         offers = tuple(self.platform.best_first((offer, parse_wheel_filename(offer.file)[3]) for offer in wheels))
-        if not offers:
-            raise NoSolution(
-                f"{package['name']} has no wheel for Python {self.platform.python} on {self.platform.uv_name}."
-            )
-        return Resolved(package["name"], str(parse_wheel_filename(offers[0].file)[1]), offers)
+        if offers and name not in problem.no_binary:
+            return Resolved(name, str(parse_wheel_filename(offers[0].file)[1]), offers)
+        if problem.sources and "sdist" in package:
+            return Resolved(name, package["version"], (_offer(package["sdist"], folder),))
+        raise NoSolution(f"{name} has no wheel for Python {self.platform.python} on {self.platform.uv_name}.")
 
 
-def resolver_for(recipe: Recipe, glibc: str) -> Resolver:
+def resolver_for(recipe: Recipe, base: LockedBase) -> Resolver:
     indexes = find_indexes(recipe.folder, recipe.torch_index, options=recipe.requests.index_options)
-    return Resolver(PythonTarget(recipe.python, recipe.arch, glibc), indexes, recipe.requests.direct_wheels)
+    target = PythonTarget(base.python_release(recipe.python), recipe.arch, base.glibc)
+    return Resolver(target, indexes, recipe.requests.direct_wheels)
 
 
 def _offer(entry: dict[str, Any], folder: Path) -> Offer:

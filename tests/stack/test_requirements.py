@@ -104,7 +104,7 @@ def test_a_line_cannot_replace_torch_and_the_conflict_names_both_sides(cli, proj
     require(project, "torch==2.13.0")
     error = cli("lock", expect=2).err
     assert "requirements.txt:1 asks for torch==2.13.0" in error and "The matrix sets torch = 2.14.1" in error
-    require(project, str(make_torch(project.folder / "own")))
+    require(project, str(make_torch(project.folder / "own", "2.13.0")))
     assert "requirements.txt:1 asks for another torch, but that is part of torch 2.14.1" in cli("lock", expect=2).err
 
 

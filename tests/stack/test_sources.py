@@ -1,5 +1,4 @@
 import ast
-import re
 import shutil
 import tarfile
 
@@ -28,16 +27,6 @@ from tests.support.wheels import KERNELS, make_wheel
 
 def pools(*gpus):
     return {f"pool{number}": {"gpu": gpu, "driver": "580"} for number, gpu in enumerate(gpus)}
-
-
-def test_a_package_without_wheels_says_how_to_opt_in(cli, project):
-    sdists = [make_sdist(project.wheels, "parser", version) for version in ("4.9.3", "5.0")]
-    make_wheel(project.wheels, "config", "1.0", requires=["parser==4.9.*"])
-    project.write({"packages": ["config"]})
-    advised = re.search(r'add source = \["(.*)"\] to matrix.toml', cli("lock", expect=2).err)[1]
-    project.write({"packages": ["config"], "source": [advised]})
-    cli("lock")
-    assert project.lock().source_of("parser").sha256 == file_sha256(sdists[0])
 
 
 def test_its_dependencies_and_tools_are_locked_and_stay_until_upgraded(cli, project):

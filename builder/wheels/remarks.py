@@ -1,0 +1,42 @@
+"""What a user should know of a lock that is valid, but perhaps not what they meant."""
+
+from collections.abc import Collection, Iterator
+
+from builder.errors import did_you_mean
+from builder.matrix.recipe import Recipe
+from builder.rules.versions import numbers
+from builder.wheels.lockfile import Lock
+from builder.wheels.toolchain import NVCC
+
+# A wheel this small has room for little but its own metadata.
+_EMPTY_WHEEL_BYTES = 3000
+
+
+def remarks_on(recipe: Recipe, lock: Lock, excluded: Collection[str]) -> Iterator[str]:
+    """`excluded` holds the names under `exclude` that some package requires."""
+    requests, versions = recipe.requests, lock.versions
+    asked_for = {request.name for request in requests.wanted}
+    for name in sorted(set(recipe.exclude)):
+        if name in excluded:
+            yield f"{name} is left out though a package requires it, so `pip check` will fail in the image."
+        elif name not in asked_for:
+            yield _unused("exclude", name, "nothing requires", versions)
+    for request in requests.overrides:
+        if request.name not in versions and not request.requirement.marker:
+            yield _unused("overrides", request.name, "nothing requires", versions)
+    built = [pin.name for pin in lock.sources]
+    for name in sorted(recipe.config_settings.keys() - set(built)):
+        yield _unused("config_settings", name, "is not built from source", built)
+    for wheel in lock.wheels:
+        if wheel.size < _EMPTY_WHEEL_BYTES and numbers(wheel.version)[:3] < (0, 0, 2):
+            yield (
+                f"{wheel.name} {wheel.version} looks like a placeholder: its wheel has {wheel.size} bytes. "
+                "Add the index that has the real package, or what imports it will fail."
+            )
+    if NVCC in versions and NVCC not in asked_for:
+        yield f"{NVCC} is held to {versions[NVCC]} for CUDA {recipe.cuda}, where plain uv may take a newer one."
+
+
+def _unused(key: str, name: str, reason: str, others: Collection[str]) -> str:
+    advice = did_you_mean(name, others)
+    return f"{key} lists {name}, which {reason}." + f" {advice}" * advice.endswith("?")

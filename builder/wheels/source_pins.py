@@ -1,0 +1,116 @@
+"""Pin a source package: its archive or commit, what it depends on, and the wheels that build it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from builder.errors import InputError
+from builder.matrix.recipe import Recipe
+from builder.matrix.requests import PackageRequest
+from builder.matrix.requirements import PackageRequests
+from builder.wheels.core import Core
+from builder.wheels.environments import BuildEnvironment, Installed
+from builder.wheels.fetch import fetch_offer
+from builder.wheels.keeping import Keep
+from builder.wheels.lockfile import LockedSource
+from builder.wheels.resolve import resolve_cell, resolve_tools
+from builder.wheels.sources import Metadata, Source, fetch_source, read_source
+from builder.wheels.toolchain import tools_for
+from builder.wheels.uv import Resolved, Resolver
+
+
+class SourceInspector(Protocol):
+    def base_has_nvcc(self) -> bool: ...
+
+    def describe(self, name: str, source: Source, environment: BuildEnvironment) -> Metadata | list[str]:
+        """What the package says of itself when its own code runs there, or else the tools that it asks for first."""
+
+
+@dataclass(frozen=True)
+class DescribedSource:
+    # Its `tools` are its whole build environment, torch included.
+    pin: LockedSource
+    metadata: Metadata
+
+
+@dataclass(frozen=True)
+class SourcePinner:
+    recipe: Recipe
+    resolver: Resolver
+    core: Core
+    keep: Keep
+    inspector: SourceInspector
+    _described: dict[str, DescribedSource] = field(default_factory=dict)
+    # Most packages ask for the same few tools.
+    _environments: dict[str, BuildEnvironment] = field(default_factory=dict)
+
+    def at_address(self, requests: Sequence[PackageRequest]) -> DescribedSource:
+        """`requests` is all that is asked of one package, and the first has its address."""
+        request, kept = requests[0], self.keep.lock
+        earlier = self._earlier(request.name)
+        is_unchanged = kept and all(map(kept.inputs.has, requests))
+        same_kind = earlier and request.location and bool(earlier.commit) == request.location.is_git
+        source = fetch_source(requests, self.resolver, earlier if is_unchanged and same_kind else None)
+        return self._pin(request.name, source, request.origin)
+
+    def from_index(self, package: Resolved) -> DescribedSource:
+        offer = package.offers[0]
+        if offer.file not in self._described:
+            source = read_source(fetch_offer(offer, self.resolver.indexes), offer.file)
+            self._described[offer.file] = self._pin(package.name, source, offer.file)
+        return self._described[offer.file]
+
+    def _earlier(self, name: str) -> LockedSource | None:
+        return self.keep.lock.source_of(name) if self.keep.lock and name not in self.keep.upgrade else None
+
+    def _pin(self, name: str, source: Source, origin: str) -> DescribedSource:
+        while True:
+            environment = self._environment(name, source)
+            answer = source.metadata or self.inspector.describe(name, source, environment)
+            if isinstance(answer, Metadata):
+                break
+            source = source.requiring(answer)
+        pin = LockedSource(
+            name=name,
+            version=_checked_version(answer, name, origin),
+            file=None if source.commit else source.archive.name,
+            sha256=None if source.commit else source.archive.sha256,
+            commit=source.commit,
+            tools=environment.installed.wheels,
+            without_torch=environment.binaries is None,
+        )
+        return DescribedSource(pin, answer)
+
+    def _environment(self, name: str, source: Source) -> BuildEnvironment:
+        recipe, keep = self.recipe, replace(self.keep, tools_of=self._earlier(name))
+        tools = [*tools_for(source, name, recipe, self.inspector.base_has_nvcc), *recipe.build_packages]
+        with_torch = source.uses_torch or any(request.name == name for request in recipe.source)
+        key = repr([sorted(str(tool.requirement) for tool in tools), with_torch, keep.versions])
+        if key not in self._environments:
+            try:
+                self._environments[key] = self._resolve(tools, keep, with_torch)
+            except InputError as error:
+                raise InputError(f"The tools that build {name} cannot be locked. {error}") from None
+        return self._environments[key]
+
+    def _resolve(self, tools: list[PackageRequest], keep: Keep, with_torch: bool) -> BuildEnvironment:
+        if not with_torch and (wheels := resolve_tools(self.recipe, self.resolver, tools, keep)):
+            return BuildEnvironment(Installed.of(wheels))
+        # What shapes the image leaves the tools alone, except that they get the same torch.
+        recipe, resolver = replace(self.recipe, exclude=()), self.resolver
+        overrides = [request for request in recipe.overrides if request.name in self.core.packages]
+        requests = PackageRequests(packages=tools, overrides=overrides)
+        chosen = resolve_cell(recipe, resolver, self.core, requests, keep, resolver.resolve, {})
+        return BuildEnvironment(Installed.of(chosen.wheels), chosen.binaries)
+
+
+def _checked_version(metadata: Metadata, name: str, origin: str) -> str:
+    if canonicalize_name(metadata.name) != name:
+        raise InputError(f"{origin}: that is the package {metadata.name}, not {name}. Write {metadata.name} @ ADDRESS.")
+    try:
+        return str(Version(metadata.version))
+    except InvalidVersion:
+        raise InputError(f"{origin}: {name} gives its version as '{metadata.version}'.") from None
