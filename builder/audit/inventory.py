@@ -57,6 +57,11 @@ class Extension:
         """Named like _C_cutlass_90a.abi3.so or ops_sm100.so: an extra that the package loads on that GPU only."""
         return bool(re.search(r"[_.-](sm_?\d{2,3}[af]?|\d{2,3}[af])[_.-]", self.name))
 
+    def is_for_another_torch(self, version: str) -> bool:
+        """A package loads a library that is named like libaddon_torch29.so only under that release."""
+        named = re.search(r"torch_?(2\d{1,2})(?!\d)", self.name)
+        return bool(named and named[1] != major_minor(version).replace(".", ""))
+
     @cached_property
     def uses_torch(self) -> bool:
         return any(map(TORCH_LIBRARY.fullmatch, self.elf.needed)) or any(map(TORCH_SYMBOL.match, self.elf.imports))
@@ -96,6 +101,14 @@ class Inventory:
         """The installed packages that require this one. With none, the team itself asked for it."""
         return self._dependents.get(name, [])
 
+    def are_related(self, one: str, other: str) -> bool:
+        """Whether one package requires the other, or they are parts of one project, as nixl and nixl-cu13 are."""
+        is_required = one in self.dependents_of(other) or other in self.dependents_of(one)
+        return is_required or one.partition("-")[0] == other.partition("-")[0]
+
+    def owner_of(self, library_path: str) -> str | None:
+        return self._library_owners.get(library_path)
+
     def copies_of(self, soname: str) -> list[str]:
         """The paths of every library in the image that goes by this name."""
         return self._by_soname.get(soname, [])
@@ -117,14 +130,8 @@ class Inventory:
 
     @cached_property
     def extensions(self) -> list[Extension]:
-        owners = {
-            f"{wheel.site}/{path}": wheel.name
-            for wheel, paths in self.records.items()
-            for path in paths
-            if ".so" in path
-        }
         return [
-            Extension(path, package, elf, owners.get(path) or canonicalize_name(package))
+            Extension(path, package, elf, self.owner_of(path) or canonicalize_name(package))
             for path, (package, elf) in sorted(self._in_sites.items())
             if package not in ("torch", "nvidia", "triton") and not CUDA_LIBRARY.match(posixpath.basename(path))
             if self.is_module(path) or (not _MODULE.search(path) and not package.endswith(".libs"))
@@ -144,6 +151,11 @@ class Inventory:
     @cached_property
     def _dependents(self) -> dict[str, list[str]]:
         return dependents(self.distributions)
+
+    @cached_property
+    def _library_owners(self) -> dict[str, str]:
+        records = self.records.items()
+        return {f"{wheel.site}/{path}": wheel.name for wheel, paths in records for path in paths if ".so" in path}
 
     @cached_property
     def _by_soname(self) -> dict[str, list[str]]:

@@ -234,3 +234,9 @@ def test_a_stock_base_on_geforce_is_refused_before_its_compat_can_fail(audit):
     env = {"NVIDIA_REQUIRE_CUDA": stock_requirement("12.8", 535, 550)}
     result = audit(cuda_base("12.8", "570.124.06"), torch=torch_wheels(cuda="12.8"), env=env, gpu="RTX 3090")
     assert set(result.errors) == {"require-cuda", "cuda-compat"}
+
+
+def test_compat_in_the_loaders_cache_says_which_nodes_are_spared(audit):
+    conf = {"/etc/ld.so.conf.d/00-cuda-compat.conf": "/usr/local/cuda/compat\n"}
+    assert "as GKE does, is spared" in audit(cuda_base(), conf).errors["cuda-compat"]
+    assert "GKE" not in audit(cuda_base(), conf, env={"LD_LIBRARY_PATH": None}).errors["cuda-compat"]

@@ -40,8 +40,15 @@ def test_an_extension_needs_kernels_too(audit):
 
 def test_a_package_may_choose_among_its_libraries(audit):
     assert audit(package(extension("sm_80", name="_ops80"), extension("sm_90a", name="_ops90"))).is_clean
-    result = audit(package(extension("sm_80"), extension("sm_90a", name="_hopper")))
+    result = audit(package(extension("sm_80"), extension("sm_90", name="_hopper")))
     assert (list(result.errors), list(result.warnings)) == ([], ["arch-mismatch"])
+
+
+def test_kernels_that_serve_one_gpu_by_design_are_no_finding(audit):
+    like_vllm = extension(KERNELS, KERNELS, "sm_75", "sm_90a"), extension("sm_90a sm_100f", name="_flashmla")
+    assert audit(package(*like_vllm)).is_clean
+    assert "arch-mismatch" in audit(package(extension(KERNELS, "sm_75", "sm_75"))).errors
+    assert not audit(package(extension("sm_90a")), wheel("server", "1", {}, ["kernels"])).errors
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,18 @@ def test_a_package_that_only_came_with_another_does_not_block(audit, requirement
     assert answers(result) == [(severity, "missing-library", "codec")]
 
 
+def test_a_library_in_an_unrelated_wheel_does_not_count(audit):
+    ffmpeg = {"other/libavcodec.so.59": library("libavcodec.so.59")}
+    assert "None of its 3 variants" in audit(codec(), wheel("other", "1", ffmpeg)).errors["missing-library"]
+    assert audit(codec(), wheel("codec-ffmpeg", "1", ffmpeg)).is_clean
+
+
+@pytest.mark.parametrize(("release", "errors"), [("25", []), ("26", ["extension-abi"])])
+def test_a_variant_that_is_named_for_another_torch_is_never_loaded(audit, release, errors):
+    addon = library(imports=["_ZN3c104goneEv"], needs=["libc10.so"])
+    assert list(audit(wheel("addon", "1", {f"addon/libaddon_torch{release}-cuda.so": addon})).errors) == errors
+
+
 def test_an_optional_module_is_a_note(audit):
     files = {f"jit/_core.{MODULE}": library(), f"jit/tbbpool.{MODULE}": library(needs=["libtbb.so.12"])}
     assert answers(audit(wheel("jit", "1", files))) == [("info", "missing-library", "jit")]

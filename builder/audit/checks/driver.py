@@ -9,6 +9,7 @@ from builder.audit.launchers import LAUNCHER_COMPAT_FOLDER, READS_NOTE, TOOLKIT_
 from builder.audit.simulation import LIBCUDA, Load, Simulation, version_in_name
 from builder.audit.wording import some_of
 from builder.cuda_compat.find import CompatCopy
+from builder.loader.process import BY_CACHE
 from builder.rules.compat import compat_obstacle
 from builder.rules.findings import Finding, Severity, finding
 from builder.rules.verdict import Verdict, judge_driver
@@ -17,6 +18,7 @@ from builder.rules.versions import is_older, major
 # Numba and Triton open libcuda by its link-time name.
 _DRIVER_NAMES = (LIBCUDA, "libcuda.so", "libnvidia-ml.so.1")
 _LAST_TOOLKIT_WITHOUT_NOTES = "1.19"
+_DRIVER_MOUNT = "/usr/local/nvidia/lib64"
 
 
 def driver_verdict(job: Simulation) -> Verdict | None:
@@ -76,7 +78,9 @@ def _check_libcuda(job: Simulation) -> Iterator[Finding]:
     load, driver = job.libcuda, job.node.driver
     if load.compat and driver and (obstacle := compat_obstacle(load.compat, driver, job.node.gpu)):
         severity: Severity = "error" if obstacle.certain else "warning"
-        yield finding("cuda-compat", f"{obstacle.reason}. It loads from {load}.", severity=severity)
+        yield finding(
+            "cuda-compat", f"{obstacle.reason}. It loads from {load}.{_unless_mounted(job)}", severity=severity
+        )
     elif (verdict := driver_verdict(job)) is None:
         return
     elif verdict.rule == "driver-too-old":
@@ -88,6 +92,14 @@ def _check_libcuda(job: Simulation) -> Iterator[Finding]:
     elif verdict.outcome == "minor-version" and not load.compat:
         fix = "Nothing, unless a package hands PTX to the driver while it runs."
         yield finding("ptx-unsupported", f"{verdict.reason}.", severity="info", fix=fix)
+
+
+def _unless_mounted(job: Simulation) -> str:
+    """The model puts the driver in the system's folder, and a pool cannot say that its nodes do otherwise."""
+    is_searched = _DRIVER_MOUNT in job.inventory.env.get("LD_LIBRARY_PATH", "").split(":")
+    if is_searched and job.process.search(LIBCUDA).via == BY_CACHE:
+        return f" A node that mounts its driver in {_DRIVER_MOUNT}, as GKE does, is spared."
+    return ""
 
 
 def _too_old(job: Simulation, verdict: Verdict) -> Finding:

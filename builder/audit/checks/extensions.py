@@ -9,7 +9,7 @@ from builder.audit.inventory import CUDA_LIBRARY, TORCH_LIBRARY, TORCH_SYMBOL, E
 from builder.audit.linking import Gap, failure_finding, gaps, version_gaps
 from builder.audit.simulation import Simulation, image_failures
 from builder.audit.wording import some_of
-from builder.loader.process import Failure
+from builder.loader.process import BY_PATH, Failure, Opened
 from builder.rules.findings import Finding, Severity, finding
 
 COMPANIONS = ("torchvision", "torchaudio")
@@ -38,9 +38,9 @@ class _Obstacle:
 
 def check_extensions(job: Simulation) -> Iterator[Finding]:
     """At most one finding for a package, since its libraries fail for the same reason."""
-    packages = defaultdict(list)
+    packages, torch = defaultdict(list), job.inventory.torch
     for extension in job.inventory.extensions:
-        if not extension.is_for_one_gpu:
+        if not (extension.is_for_one_gpu or (torch and extension.is_for_another_torch(torch.version))):
             packages[extension.distribution].append(extension)
     for package, extensions in packages.items():
         if found := _check_package(job, package, extensions):
@@ -63,7 +63,7 @@ def _check_package(job: Simulation, package: str, extensions: Sequence[Extension
     # torch's companions document their FFmpeg and SoX parts as optional, however many they are.
     if 2 * len(in_core) > len(core) and package not in COMPANIONS:
         return _unusable(inventory, package, in_core, families)
-    return _partly_usable(package, list(broken.values()))
+    return _partly_usable(inventory, package, list(broken.values()))
 
 
 def _obstacle_to_all(job: Simulation, variants: Sequence[Extension]) -> _Obstacle | None:
@@ -90,7 +90,7 @@ def _unusable(
     if variants > 1:
         message += f" None of its {variants} variants loads."
     # Some packages look for a library themselves, as mpi4py does in the environment's own lib folder.
-    elsewhere = [path for name in obstacle.missing for path in inventory.copies_of(name)]
+    elsewhere = [path for name in obstacle.missing for path in inventory.copies_of(name) if not inventory.site_of(path)]
     if elsewhere:
         message += f" The image has {some_of(elsewhere)}, in case the package looks there itself."
     if dependents := inventory.dependents_of(package):
@@ -99,10 +99,11 @@ def _unusable(
     return finding(found.rule, message, severity=severity, fix=found.fix)
 
 
-def _partly_usable(package: str, obstacles: Sequence[_Obstacle]) -> Finding:
-    """A part that is meant for torch or for the GPU earns a warning, and any other a note."""
+def _partly_usable(inventory: Inventory, package: str, obstacles: Sequence[_Obstacle]) -> Finding:
+    """A part for the GPU earns a warning, as does one for torch in a package that the team installed."""
     for obstacle in obstacles:
-        if obstacle.extension.uses_torch or not obstacle.missing or any(map(CUDA_LIBRARY.match, obstacle.missing)):
+        is_wanted = obstacle.extension.uses_torch and not inventory.dependents_of(package)
+        if is_wanted or not obstacle.missing or any(map(CUDA_LIBRARY.match, obstacle.missing)):
             found = obstacle.finding
             return finding(
                 found.rule, f"A part of {package} does not load. {found.message}", severity="warning", fix=found.fix
@@ -121,7 +122,7 @@ def _obstacles(job: Simulation, extension: Extension) -> Iterator[_Obstacle]:
             yield _Obstacle(extension, gap.finding(job, f"{extension.package} does not load:", "extension-abi"))
     if extension.uses_torch and not job.torch_steps:
         return
-    failures = image_failures(opened)
+    failures = image_failures(opened) + _borrowed(inventory, extension, opened)
     yield from _failures(extension, failures)
     if not opened.new or any(TORCH_LIBRARY.fullmatch(failure.name) for failure in failures):
         return
@@ -136,6 +137,17 @@ def _obstacles(job: Simulation, extension: Extension) -> Iterator[_Obstacle]:
         lacking = tuple(name for name in gap.lacking if not any(name in elf.defined for elf in siblings))
         if lacking and (found := _gap(job, extension, gap.of_only(lacking), is_whole)):
             yield _Obstacle(extension, found)
+
+
+def _borrowed(inventory: Inventory, extension: Extension, opened: Opened) -> list[Failure]:
+    """The model lets a package open any wheel's library by path. It would not know of an unrelated wheel's."""
+    failures = []
+    for library in opened.new:
+        if library.via == BY_PATH and library.needed_by in opened.new[:1] and not CUDA_LIBRARY.match(library.name):
+            owner = inventory.owner_of(library.path) or extension.distribution
+            if not (owner.startswith(("torch", "nvidia-")) or inventory.are_related(extension.distribution, owner)):
+                failures.append(Failure(library.elf.soname or library.name, library.needed_by))
+    return failures
 
 
 def _failures(extension: Extension, failures: Sequence[Failure]) -> Iterator[_Obstacle]:

@@ -1,5 +1,6 @@
 """Compiled GPU code against the node's GPU, and PTX against its driver."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ from builder.rules.findings import Finding, Severity, finding
 from builder.rules.hardware import Gpu
 from builder.rules.kernels import has_cubin_for, has_ptx_for
 from builder.rules.verdict import judge_driver
-from builder.rules.versions import numbers
+from builder.rules.versions import is_older, numbers
+
+_UNLESS_CALLED = "Nothing, if the package picks its kernels by GPU. Otherwise take a build that lists this one."
 
 
 @dataclass(frozen=True)
@@ -66,26 +69,50 @@ def _check_extensions(job: Simulation, gpu: Gpu) -> Iterator[Finding]:
     packages: dict[str, dict[Extension, _Coverage]] = defaultdict(dict)
     for extension in job.inventory.extensions:
         if extension.elf.kernels and not extension.is_for_one_gpu:
-            packages[extension.distribution][extension] = _coverage(extension.elf.kernels, gpu)
+            groups = _without_fallbacks(extension.elf.kernels, gpu)
+            packages[extension.distribution][extension] = _coverage(groups, gpu)
     for package, libraries in packages.items():
-        ptx = {found: _ptx_problem(job, found.path, gpu, coverage) for found, coverage in libraries.items()}
-        working = {found.family for found, it in libraries.items() if it.covered == it.total and not ptx[found]}
-        doubtful = {found: it for found, it in libraries.items() if found.family not in working}
-        yield from (problem.about(package) for problem in map(ptx.get, doubtful) if problem)
-        gaps = {found: it for found, it in doubtful.items() if it.covered < it.total}
-        # A package may pick among its libraries by GPU, so one that runs is enough to make it no error.
-        if gaps and any(it.is_enough for it in libraries.values()):
-            parts = some_of(f"{found.name} ({it.total - it.covered} of {it.total})" for found, it in gaps.items())
+        yield from (found.about(package) for found in _check_package(job, gpu, package, libraries))
+
+
+def _check_package(job: Simulation, gpu: Gpu, package: str, libraries: dict[Extension, _Coverage]) -> Iterator[Finding]:
+    ptx = {found: _ptx_problem(job, found.path, gpu, coverage) for found, coverage in libraries.items()}
+    working = {found.family for found, it in libraries.items() if it.covered == it.total and not ptx[found]}
+    doubtful = {found: it for found, it in libraries.items() if found.family not in working}
+    yield from filter(None, map(ptx.get, doubtful))
+    gaps = {found: it for found, it in doubtful.items() if it.covered < it.total}
+    general = {found: it for found, it in gaps.items() if any(map(_is_general, found.elf.kernels))}
+    # A package may pick among its libraries by GPU, so one that runs is enough to make it no error.
+    if any(it.is_enough for it in libraries.values()):
+        if parts := some_of(f"{found.name} ({it.total - it.covered} of {it.total})" for found, it in general.items()):
             message = f"Some GPU source files of {package} have no code for {gpu}, and fail if it calls them: {parts}."
-            yield finding("arch-mismatch", message, severity="warning").about(package)
-        elif gaps:
-            extension, coverage = next(iter(gaps.items()))
-            yield finding("arch-mismatch", _gap(extension.path, gpu, extension.elf.kernels, coverage)).about(package)
+            yield finding("arch-mismatch", message, severity="warning", fix=_UNLESS_CALLED)
+    elif gaps:
+        extension, coverage = next(iter(gaps.items()))
+        # A dependency that is made for certain GPUs is chosen on those alone.
+        severity: Severity = "warning" if not general and job.inventory.dependents_of(package) else "error"
+        yield finding("arch-mismatch", _gap(extension.path, gpu, extension.elf.kernels, coverage), severity=severity)
+
+
+def _without_fallbacks(groups: Sequence[KernelGroup], gpu: Gpu) -> Sequence[KernelGroup]:
+    """A few source files for one older GPU alone stand in there for kernels that it cannot run."""
+    older = [
+        group
+        for group in groups
+        if len(group.code) == 1 and (built := re.fullmatch(r"sm_(\d+)(\d)", group.code[0]))
+        if is_older(f"{built[1]}.{built[2]}", gpu.capability) and not has_cubin_for(gpu.capability, group.code)
+    ]
+    are_few = 2 * sum(group.containers for group in older) < sum(group.containers for group in groups)
+    return [group for group in groups if group not in older] if are_few else groups
+
+
+def _is_general(group: KernelGroup) -> bool:
+    """Code such as sm_90a is made for one kind of GPU, and no other GPU calls it."""
+    return any(code[-1].isdigit() for code in group.code)
 
 
 def _general(groups: Sequence[KernelGroup]) -> Sequence[KernelGroup]:
-    """Without the source files made for one kind of GPU only, such as sm_90a, which no other GPU calls."""
-    return [group for group in groups if any(code[-1].isdigit() for code in group.code)] or groups
+    return list(filter(_is_general, groups)) or groups
 
 
 def _coverage(groups: Sequence[KernelGroup], gpu: Gpu) -> _Coverage:

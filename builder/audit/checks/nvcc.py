@@ -58,6 +58,8 @@ def _cuda_home(inventory: Inventory) -> str:
 def _why_absent(inventory: Inventory, home: str) -> str:
     places = ["/usr/local/cuda*/bin/nvcc", *(f"{site}/nvidia/*/bin/nvcc" for site in inventory.python.sites)]
     if unused := [path for pattern in places for path in inventory.files.glob(pattern)]:
+        if problem := _why_unusable(inventory, unused[-1].removesuffix("/bin/nvcc")):
+            return f"the image's nvcc is not in {home}/bin and would not do: {problem}"
         return f"it looks for nvcc in {home}/bin, not at {unused[-1]}"
     return f"there is no nvcc in {home}/bin"
 
