@@ -34,14 +34,14 @@ def check_overwrites(inventory: Inventory) -> Iterator[Finding]:
     """Identical files, such as nvidia/__init__.py, are in several wheels and do no harm."""
     first_claims: dict[tuple[str, str], tuple[Distribution, str]] = {}
     clashes: dict[tuple[Distribution, Distribution], list[str]] = defaultdict(list)
-    for wheel in inventory.distributions:
+    for wheel, hashes in inventory.records.items():
         site = wheel.site
-        for path, digest in wheel.recorded_hashes(inventory.files).items():
+        for path, digest in hashes.items():
             first, first_digest = first_claims.setdefault((site, path), (wheel, digest))
             if first_digest != digest and first is not wheel and not path.endswith(".pyc"):
                 clashes[first, wheel].append(path)
     for (first, second), paths in clashes.items():
-        writers = [Shipment(wheel.name, wheel.recorded_hashes(inventory.files)) for wheel in (first, second)]
+        writers = [Shipment(wheel.name, inventory.records[wheel]) for wheel in (first, second)]
         harms = {path: harm_of(path, writers) for path in paths}
         libraries = [path for path in paths if harms[path] == "native library"]
         severity: Severity = "warning" if any(harms.values()) else "info"
@@ -52,7 +52,8 @@ def check_overwrites(inventory: Inventory) -> Iterator[Finding]:
             f"{first} and {second} install different files under the same names, "
             f"and only the later one's are there: {some_of([*libraries, *paths])}."
         )
-        yield finding("wheel-overwrite", message, severity=severity)
+        fix = "Nothing, since neither needs them as a module or a library." if severity == "info" else ""
+        yield finding("wheel-overwrite", message, severity=severity, fix=fix)
 
 
 def check_malformed(inventory: Inventory) -> Iterator[Finding]:
