@@ -72,7 +72,7 @@ def deploy_image(
     elif standing and _passed_with_other_settings(standing, pool):
         progress.warn(f"The job settings of {pool.name} differ from those that the image passed with. Test it again.")
 
-    preflight = Request(matrix.config.selftest, training.cpu, pool, training.nodes)
+    preflight = Request(matrix.config.selftest, training.cpu, pool, training.nodes).for_image(matrix, subject.image)
     job = Job(
         training.name,
         subject.image.digest,
@@ -80,7 +80,8 @@ def deploy_image(
         training.nodes,
         training.cpu,
         training.driver,
-        selftest=tuple(preflight.selftest_arguments()) if training.preflight else None,
+        selftest=tuple(preflight.selftest_arguments(on_cluster=True)) if training.preflight else None,
+        selftest_mounts=preflight.mounts if training.preflight else (),
         command=training.command,
         workdir=training.workdir,
     )

@@ -9,6 +9,7 @@ from builder.evidence.subjects import candidate_subject
 from builder.judge.prediction import why_not_to_test
 from builder.judge.standing import Standing
 from builder.matrix.cells import Cell
+from builder.matrix.own_work import warn_of_unchecked_code
 from builder.matrix.policy import policy_of
 from builder.publish.assessment import assess
 from builder.publish.publisher import Publication, Publisher
@@ -42,6 +43,7 @@ class Releaser:
     def release(self, cell: Cell) -> Released:
         self._builder.build(cell)
         subject = candidate_subject(self._matrix.workspace, cell)
+        warn_of_unchecked_code(self._matrix, cell)
         progress.say(f"Auditing {cell.name}")
         standing = assess(self._matrix.workspace, policy_of(self._matrix), subject).standing
         not_tested = self._obstacle(standing)

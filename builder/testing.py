@@ -1,6 +1,6 @@
 """The test step: choose the launcher and the number of nodes, then run the self-test or write it out as a job."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -46,7 +46,7 @@ def run_trial(matrix: Matrix, image: str | None, trial: Trial) -> Outcomes[Teste
         with open_engine() as engine:
             return for_each(chosen, partial(run_selftest, matrix, request=request, engine=engine))
     test = _on_cluster(matrix, launcher, request)
-    return for_each(chosen, partial(test.run, export=partial(_export, test)))
+    return for_each(chosen, lambda subject: _for(subject, matrix, test).run(subject, partial(_export, test)))
 
 
 def emit_trial(matrix: Matrix, image: str | None, trial: Trial, folder: Path) -> str:
@@ -59,7 +59,7 @@ def emit_trial(matrix: Matrix, image: str | None, trial: Trial, folder: Path) ->
     test = _on_cluster(matrix, launcher, request)
     if len(chosen) > 1:
         raise InputError(f"--emit-job takes one image, and there are {len(chosen)} candidates. Name one.")
-    instructions = emit_job(test, chosen[0], folder, partial(_export, test))
+    instructions = emit_job(_for(chosen[0], matrix, test), chosen[0], folder, partial(_export, test))
     if not trial.cpu:
         _warn_of_predicted_failures(matrix, test, chosen[0])
     return instructions
@@ -90,6 +90,10 @@ def _on_cluster(matrix: Matrix, launcher: Launcher, request: Request) -> Cluster
         raise InputError("--gpus and --cdi are for Docker. A scheduler gives the test all of a node's GPUs.")
     workspace, staging = matrix.workspace, matrix.config.publish.staging
     return ClusterTest(workspace, launcher, request, workspace.repository(staging) if staging else None)
+
+
+def _for(subject: Subject, matrix: Matrix, test: ClusterTest) -> ClusterTest:
+    return replace(test, request=test.request.for_image(matrix, subject.image))
 
 
 def _export(test: ClusterTest, image: Image, folder: Path) -> Path:

@@ -5,7 +5,14 @@ import click
 from builder.build import Builder
 from builder.cli import options
 from builder.cli.output import print_findings, print_json, print_line
-from builder.cli.results import print_how_to_run, print_publication, print_tested, publication_json, tested_json
+from builder.cli.results import (
+    print_how_to_run,
+    print_publication,
+    print_remarks,
+    print_tested,
+    publication_json,
+    tested_json,
+)
 from builder.engine.choice import open_engine
 from builder.outcomes import for_each
 from builder.publish.publisher import Publisher
@@ -61,6 +68,8 @@ def _print(name: str, released: Released, cpu: bool) -> None:
     if released.tested and not released.tested.evidence.passed:
         print_tested(name, released.tested)
     print_publication(name, released.publication)
+    if released.tested and released.tested.evidence.passed:
+        print_remarks(released.tested)
     print_findings((finding for finding in released.findings if finding.severity != "info"), indent=2)
     if released.not_tested:
         print_line(f"  Not tested, because {released.not_tested}.")

@@ -40,6 +40,7 @@ def print_tested(name: str, tested: Tested) -> None:
     runs = evidence.result.runs if evidence.result else ()
     rows = [(run.device, check.name, check.status, f"{check.seconds:.1f} s") for run in runs for check in run.checks]
     print_table((), rows, indent=2)
+    print_remarks(tested)
     if evidence.failure:
         print_wrapped(f"The run failed: {evidence.failure}", indent=2)
     causes = causes_of(tested)
@@ -48,6 +49,11 @@ def print_tested(name: str, tested: Tested) -> None:
     if not evidence.passed:
         github.annotate("error", "\n".join([headline, *(f"{cause.message} Fix: {cause.fix}" for cause in causes)]))
     github.add_table(headline, ("Device", "Check", "Result", "Time"), rows)
+
+
+def print_remarks(tested: Tested) -> None:
+    for remark in tested.evidence.result.remarks() if tested.evidence.result else ():
+        print_wrapped(remark, indent=2)
 
 
 def publication_json(name: str, publication: Publication) -> dict[str, object]:

@@ -70,7 +70,8 @@ class Evidence(Document):
         ranks = len(self.result.ranks) if self.result else 0
         hardware = ", ".join(f"{gpu} with driver {driver}" for gpu, driver in sorted(self.hardware))
         where = "the CPU" if self.on_cpu else hardware or "no GPU that it could see"
-        return f"{ranks} rank{'s' * (ranks != 1)} on {where}, under {self.launcher}, {self.finished:%Y-%m-%d %H:%M} UTC"
+        where = f"{'sharing one' if self.result and self.result.shares_gpu else 'on'} {where}"
+        return f"{ranks} rank{'s' * (ranks != 1)} {where}, under {self.launcher}, {self.finished:%Y-%m-%d %H:%M} UTC"
 
     def findings(self) -> list[Finding]:
         """The failed checks, with the catalogue's owners and fixes."""

@@ -2,12 +2,14 @@
 
 from typing import Any, Literal
 
-from builder.documents import Document, Record
+from builder.documents import Document, Record, SparseRecord
 from builder.errors import InputError
 from builder.rules.spellings import Level
-from builder.rules.suites import required_checks
+from builder.rules.suites import required_checks, suite_of
 
 RESULT_PREFIX = "GPU-SELFTEST-RESULT "
+# A run that fails first for one of these says nothing about the image.
+_NODE_FAULTS = ("gpu-busy", "gpu-unhealthy")
 
 
 class Check(Record):
@@ -32,10 +34,14 @@ class Rank(Record):
     gpu: ObservedGpu | None = None
 
 
-class Run(Record):
+class Run(SparseRecord):
+    OMITTED_WHEN_EMPTY = ("notes",)
+
     device: Literal["cuda", "cpu"]
     ranks: tuple[Rank, ...]
     checks: tuple[Check, ...]
+    # Each says how the run departed from what a job would meet.
+    notes: tuple[str, ...] = ()
 
     def check(self, name: str) -> Check | None:
         return next((check for check in self.checks if check.name == name), None)
@@ -83,6 +89,21 @@ class Result(Document):
         measured = check and check.status == "passed" and Throughput.model_fields.keys() <= check.data.keys()
         return Throughput.model_validate(check.data) if check and measured else None
 
+    @property
+    def node_fault(self) -> Check | None:
+        first = next((check for run in self.runs for check in run.checks if check.status == "failed"), None)
+        return first if first and first.rule in _NODE_FAULTS else None
+
+    def remarks(self) -> list[str]:
+        """What a reader of a pass should also know: its speed, and what it did not test."""
+        remarks = [f"Note: {note}." for run in self.runs for note in run.notes]
+        notable = {("compile", "not-applicable"), ("imports", "passed"), ("throughput", "passed")}
+        notable |= set() if self.level == "cpu" else {("throughput", "not-applicable")}
+        for check in self.runs[0].checks if self.runs else ():
+            if (check.name, check.status) in notable:
+                remarks.append(f"{check.name.capitalize()}: {check.detail}.")
+        return remarks
+
     def collectives_data(self, key: str) -> Any:
         check = self.runs[0].check("collectives") if self.runs else None
         return check.data.get(key) if check else None
@@ -105,8 +126,10 @@ class Result(Document):
             for check in run.checks
             if check.status != "not-applicable"
         }
-        for required in required_checks(self.suite_version, self.level):
-            statuses.setdefault(required, "missing")
+        reported = {(run.device, check.name) for run in self.runs for check in run.checks}
+        for device, name in required_checks(self.suite_version, self.level, self.shares_gpu):
+            if not (name in suite_of(self.suite_version).may_be_off and (device, name) in reported):
+                statuses.setdefault((device, name), "missing")
         lacking = [f"{name} {status} on {device}" for (device, name), status in statuses.items() if status != "passed"]
         if self.level != "cpu" and not (self.ranks and all(rank.gpu and rank.driver for rank in self.ranks)):
             lacking.append("not every rank reported a GPU and a driver")

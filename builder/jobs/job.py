@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
+from builder.jobs.mounts import Mount
 from builder.matrix.pools import Pool
 from builder.matrix.schedulers import SchedulerSection
 from builder.rules.versions import is_within, numbers
@@ -25,6 +26,8 @@ class Job:
     command: tuple[str, ...] = ()
     workdir: str | None = None
     seconds: int | None = None
+    # Only the self-test sees these.
+    selftest_mounts: tuple[Mount, ...] = ()
 
     @property
     def is_test(self) -> bool:

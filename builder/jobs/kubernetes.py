@@ -3,11 +3,13 @@
 import re
 import zlib
 from collections.abc import Iterable
+from pathlib import PurePosixPath
 from typing import Any
 
 from builder.errors import InputError
 from builder.jobs.job import Job
-from builder.jobs.programs import encoded_selftest, torchrun_arguments
+from builder.jobs.mounts import not_provided
+from builder.jobs.programs import NODE_VARIABLE, encoded_selftest, torchrun_arguments
 from builder.jobs.yaml_text import to_yaml
 from builder.matrix.schedulers import Volume
 
@@ -65,7 +67,7 @@ def _job(job: Job, image: str) -> Object:
 
 def _pod(job: Job, image: str) -> Object:
     settings = job.pool.settings.kubernetes
-    selftest = [] if job.selftest is None else [_container(job, "selftest", image, _selftest_command(job))]
+    selftest = [] if job.selftest is None else [_selftest_container(job, image)]
     training = [] if job.is_test else [_container(job, "train", image, _training_command(job))]
     return _present(
         restartPolicy="Never",
@@ -81,8 +83,15 @@ def _pod(job: Job, image: str) -> Object:
         tolerations=[toleration.model_dump(exclude_none=True) for toleration in settings.tolerations],
         initContainers=selftest if training else None,
         containers=training or selftest,
-        volumes=[volume for volume, _ in _volumes(job)],
+        volumes=[volume for volume, _ in (*_volumes(job), *_selftest_volumes(job))],
     )
+
+
+def _selftest_container(job: Job, image: str) -> Object:
+    container = _container(job, "selftest", image, _selftest_command(job))
+    container["env"].append({"name": NODE_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}})
+    container["volumeMounts"] += [mount for _, mount in _selftest_volumes(job)]
+    return container
 
 
 def _selftest_command(job: Job) -> list[str]:
@@ -136,10 +145,26 @@ def _volumes(job: Job) -> list[tuple[Object, Object]]:
         sources.append(("selftest", _PROGRAM_FOLDER, True, {"configMap": {"name": job.name}}))
     for number, volume in enumerate(settings.volumes, start=1):
         sources.append((f"volume-{number}", volume.path, volume.read_only, _source(volume)))
-    return [
-        ({"name": name, **source}, _present(name=name, mountPath=path, readOnly=read_only))
-        for name, path, read_only, source in sources
-    ]
+    return [_volume(*source) for source in sources]
+
+
+def _selftest_volumes(job: Job) -> list[tuple[Object, Object]]:
+    of_pool = (PurePosixPath(volume.path) for volume in job.pool.settings.kubernetes.volumes)
+    volumes = []
+    for number, mount in enumerate(not_provided(job.selftest_mounts, of_pool), start=1):
+        if mount.is_of_project:
+            raise InputError(
+                f"selftest.mounts: pods cannot see {mount.host}. Name a folder of the nodes, "
+                f"or add a volume at {mount.path} under [pools.{job.pool.name}.kubernetes]."
+            )
+        # With a type, a missing folder keeps the pod from starting. Otherwise the image would be blamed for it.
+        source = {"hostPath": {"path": str(mount.host), "type": "Directory"}}
+        volumes.append(_volume(f"selftest-{number}", str(mount.path), mount.read_only, source))
+    return volumes
+
+
+def _volume(name: str, path: str, read_only: bool, source: Object) -> tuple[Object, Object]:
+    return {"name": name, **source}, _present(name=name, mountPath=path, readOnly=read_only)
 
 
 def _source(volume: Volume) -> Object:

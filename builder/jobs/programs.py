@@ -11,6 +11,9 @@ from builder.errors import InputError
 from builder.jobs.job import Job
 from builder.resources import selftest_program
 
+# The self-test names this node when it finds a GPU busy or sick, since a container's host name would not help.
+NODE_VARIABLE = "GPU_SELFTEST_NODE"
+
 _OTHER_LAUNCHER = re.compile(
     r"(?:\S*/)?(accelerate launch|deepspeed|horovodrun|mpirun|mpiexec|srun"
     r"|python[\d.]*(?: -[a-zA-Z])* -m torch\.distributed\.(?:run|launch))(?: |$)"

@@ -5,11 +5,12 @@ import os
 import re
 import shlex
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from builder.errors import InputError
 from builder.jobs.job import Job
+from builder.jobs.mounts import Mount, not_provided
 from builder.jobs.programs import encoded_selftest, torchrun_arguments
 from builder.rules.spellings import Launcher
 
@@ -40,18 +41,22 @@ export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))"""
 
 def slurm_script(job: Job, launcher: Launcher, image: Path | str) -> str:
     """`image` is a file, absolute or in the folder that the job is submitted from, or a name for pyxis to pull."""
+    for_selftest = not_provided(
+        job.selftest_mounts, (Mount.parse(text).path for text in job.pool.settings.slurm.mounts)
+    )
     paragraphs = [
         "\n".join(["#!/bin/bash", *(f"#SBATCH {_for_sbatch(option)}" for option in _sbatch_options(job))]),
         "set -euo pipefail",
         _image(job, image),
         _MEETING_POINT,
-        _container(job, launcher),
+        _container(job, launcher, for_selftest),
     ]
     if job.is_test:
         paragraphs.append(_test(job, image))
     elif job.selftest is not None:
         paragraphs.append(f"# Preflight: if it fails, training does not start.\n{_selftest_step(job)}")
     if not job.is_test:
+        paragraphs += [_container(job, launcher)] if for_selftest else []
         paragraphs.append(_training_step(job))
     if job.selftest is not None:
         paragraphs.append("\n# ".join([_PROGRAM_HEADING, *textwrap.wrap(encoded_selftest(), 116)]))
@@ -91,17 +96,17 @@ def _image(job: Job, image: Path | str) -> str:
     return f"image={path}\n" + _CHECK_FILE.format(mark=MARK, digest=job.digest)
 
 
-def _container(job: Job, launcher: Launcher) -> str:
+def _container(job: Job, launcher: Launcher, more_mounts: Sequence[Mount] = ()) -> str:
     """The array that follows srun's own options."""
     settings = job.pool.settings.slurm
     words = ["--export=ALL", *map(_for_bash, settings.srun_options)]
     workdir = _for_bash(job.workdir) if job.workdir else '"$PWD"'
+    mounts = [_for_bash(str(mount)) for mount in (*settings.mounts, *more_mounts)]
     if launcher == "enroot":
-        mounts = ",".join(['"$PWD"', *map(_for_bash, settings.mounts)])
         words += ['--container-image="$image"', "--no-container-entrypoint"]
-        words += [f"--container-mounts={mounts}", f"--container-workdir={workdir}"]
+        words += [",".join(['--container-mounts="$PWD"', *mounts]), f"--container-workdir={workdir}"]
     else:
-        binds = (f"--bind={_for_bash(mount)}" for mount in settings.mounts)
+        binds = (f"--bind={mount}" for mount in mounts)
         words += [f"apptainer exec --no-privs --no-eval{'' if job.cpu else ' --nv'}", *binds]
         words += [f"--pwd={workdir}", '"$image"']
     # enroot's hook prefers the job's variable to the image's, and would fail on a node without a driver.

@@ -18,6 +18,10 @@ class RequiredChecks:
     on_gpus: tuple[str, ...]
     # One GPU shards nothing, so a run on one must also pass these with two ranks on the CPU.
     needing_peers: tuple[str, ...]
+    # Whether two ranks that shared the GPU stand in for those on the CPU.
+    accepts_shared_gpu: bool = False
+    # An image may switch these off on purpose. The run must then say so, with the status not-applicable.
+    may_be_off: tuple[str, ...] = ()
 
 
 SUITES = {
@@ -26,12 +30,25 @@ SUITES = {
         on_gpus=("driver", "devices", "collectives", "fsdp", "sampler", "eval", "compile"),
         needing_peers=("collectives", "fsdp", "sampler", "eval"),
     ),
+    2: RequiredChecks(
+        on_cpu=("devices", "collectives", "fsdp", "sampler", "eval", "compile", "libraries"),
+        on_gpus=("driver", "devices", "collectives", "fsdp", "sampler", "eval", "compile", "libraries"),
+        needing_peers=("collectives", "fsdp", "sampler", "eval"),
+        accepts_shared_gpu=True,
+        may_be_off=("compile",),
+    ),
 }
 
 
-def required_checks(suite_version: int, level: Level) -> list[tuple[str, str]]:
-    """The device and the name of each. A suite without a row takes the nearest earlier one, or else the first."""
-    suite = SUITES[max((version for version in SUITES if version <= suite_version), default=min(SUITES))]
+def suite_of(version: int) -> RequiredChecks:
+    """A suite without a row takes the nearest earlier one, or else the first."""
+    return SUITES[max((known for known in SUITES if known <= version), default=min(SUITES))]
+
+
+def required_checks(suite_version: int, level: Level, shares_gpu: bool = False) -> list[tuple[str, str]]:
+    """The device and the name of each."""
+    suite = suite_of(suite_version)
+    needing_peers = () if shares_gpu and suite.accepts_shared_gpu else suite.needing_peers
     on_gpus = () if level == "cpu" else suite.on_gpus
-    on_cpu = {"cpu": suite.on_cpu, "gpu": suite.needing_peers}.get(level, ())
+    on_cpu = {"cpu": suite.on_cpu, "gpu": needing_peers}.get(level, ())
     return [*(("cuda", name) for name in on_gpus), *(("cpu", name) for name in on_cpu)]

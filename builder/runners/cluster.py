@@ -78,7 +78,8 @@ class ClusterTest:
             request.nodes,
             request.cpu,
             request.driver,
-            selftest=tuple(request.selftest_arguments()),
+            selftest=tuple(request.selftest_arguments(on_cluster=True)),
+            selftest_mounts=request.mounts,
             seconds=to_start + request.settings.deadline + GRACE_SECONDS,
         )
 

@@ -1,9 +1,11 @@
 """The self-test in a container of this machine's engine."""
 
+import socket
 import sys
 
 from builder.engine.protocol import Ending, Engine, Gpus, Invocation, StartRefused
-from builder.errors import EnvironmentFault
+from builder.errors import EnvironmentFault, InputError
+from builder.jobs.programs import NODE_VARIABLE
 from builder.oci.image import Image
 from builder.resources import selftest_program
 from builder.runners.request import CANNOT_START, GRACE_SECONDS, IMAGES_FAULT, Observation, Request
@@ -15,12 +17,19 @@ def run_locally(engine: Engine, image: Image, request: Request) -> Observation:
     if image.config.architecture != engine.arch:
         raise EnvironmentFault(f"The image is {image.config.architecture}, and this Docker engine is {engine.arch}.")
     gpus = None if request.cpu else Gpus(request.gpus, request.cdi_devices)
+    # Where nvidia is the default runtime, the image's own variable would bring the GPUs in regardless.
+    env = {"NVIDIA_VISIBLE_DEVICES": "void"} if request.cpu or request.cdi_devices else {}
+    if not engine.is_remote:
+        env[NODE_VARIABLE] = socket.gethostname()
+        # Docker would make an empty folder, and the image would be blamed for what is not in it.
+        for mount in (mount for mount in request.mounts if not mount.host.is_dir()):
+            raise InputError(f"selftest.mounts: {mount.host} is not a folder on this machine.")
     invocation = Invocation(
         ["python3", _PROGRAM, *request.selftest_arguments()],
-        # Where nvidia is the default runtime, the image's own variable would bring the GPUs in regardless.
-        env={"NVIDIA_VISIBLE_DEVICES": "void"} if request.cpu or request.cdi_devices else {},
+        env=env,
         gpus=gpus,
         large_shared_memory=True,
+        mounts=[str(mount) for mount in request.mounts],
         # The suite is put in even where it is baked in, so that evidence always comes from this release's.
         files={_PROGRAM: selftest_program(with_pynvml=True)},
         deadline_seconds=request.settings.deadline + GRACE_SECONDS,

@@ -1,11 +1,17 @@
 """What a runner is asked to do, and what it reports."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
+from pathlib import Path
 
+from builder import labels
+from builder.jobs.mounts import Mount
 from builder.matrix.config import SelftestSection
+from builder.matrix.model import Matrix
+from builder.matrix.own_work import named_packages
 from builder.matrix.pools import Pool
+from builder.oci.image import Image
 
 # The suite's own deadline comes first, so that it can say which rank hung.
 GRACE_SECONDS = 60
@@ -25,6 +31,24 @@ class Request:
     cdi_devices: tuple[str, ...] = ()
     # The driver or branch that is wanted. A scheduler is steered towards it; evidence says what was met.
     driver: str | None = None
+    # These are imported too. They are no part of the checks that the gate demands, so adding one outdates no evidence.
+    packages: tuple[str, ...] = ()
+    # Relative mounts are in this folder.
+    folder: Path = Path()
+
+    def for_image(self, matrix: Matrix, image: Image) -> "Request":
+        """The same request with the checks and the packages of the image's cell, if the matrix has that."""
+        cell = matrix.cell_named(image.config.labels.get(labels.CELL))
+        request = replace(self, folder=matrix.workspace.folder)
+        if cell is None:
+            return request
+        return replace(request, settings=self.settings.extended_by(cell.selftest), packages=named_packages(cell))
+
+    @property
+    def mounts(self) -> tuple[Mount, ...]:
+        """A later one replaces an earlier one at the same path, so a block can choose another model."""
+        mounts = (Mount.parse(text, self.folder) for text in self.settings.mounts)
+        return tuple({mount.path: mount for mount in mounts}.values())
 
     @property
     def requires_efa(self) -> bool:
@@ -35,13 +59,16 @@ class Request:
         choices = [device.rpartition("=")[2] for device in self.cdi_devices] or [self.gpus]
         return not self.cpu and "all" not in choices
 
-    def selftest_arguments(self) -> list[str]:
+    def selftest_arguments(self, on_cluster: bool = False) -> list[str]:
         floor = self.pool.settings.min_bandwidth if self.pool and not self.cpu else None
         return [
             f"--deadline={self.settings.deadline}",
             *(["--cpu"] if self.cpu else []),
             *(["--efa"] if self.requires_efa else []),
             *([f"--min-busbw={floor}"] if floor else []),
+            *(["--keep-network"] if on_cluster else []),
+            *(f"--package={name}" for name in self.packages),
+            *(f"--skip-import={name}" for name in self.settings.skip_imports),
             *(f"--import={module}" for module in self.settings.imports),
             *(f"--command={command}" for command in self.settings.commands),
         ]

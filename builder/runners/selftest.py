@@ -6,6 +6,7 @@ from pathlib import Path
 
 from builder import progress
 from builder.engine.protocol import Engine
+from builder.errors import EnvironmentFault
 from builder.evidence.folder import evidence_path
 from builder.evidence.junit import junit_xml
 from builder.evidence.record import Evidence
@@ -15,6 +16,7 @@ from builder.files import write_atomically
 from builder.matrix.model import Matrix
 from builder.matrix.policy import user_checks_of
 from builder.network import redact
+from builder.rules.findings import catalogue
 from builder.rules.spellings import Launcher
 from builder.rules.versions import numbers
 from builder.runners.local import run_locally
@@ -31,6 +33,7 @@ class Tested:
 
 def run_selftest(matrix: Matrix, subject: Subject, request: Request, engine: Engine) -> Tested:
     subject = subject.with_manifest()
+    request = request.for_image(matrix, subject.image)
     progress.say(f"Testing {subject.name} on {'the CPU' if request.cpu else 'GPUs'}")
     observation = run_locally(engine, subject.image, request)
     return record_run(matrix.workspace, subject.name, subject.image.digest, engine.launcher, request, observation)
@@ -40,6 +43,9 @@ def record_run(
     workspace: Workspace, name: str, digest: str, launcher: Launcher, request: Request, observation: Observation
 ) -> Tested:
     result = find_result(observation.stdout)
+    if result and (fault := result.node_fault):
+        fix = catalogue()[str(fault.rule)].fix
+        raise EnvironmentFault(f"The node is at fault, so no evidence was written: {fault.detail}. {fix}")
     evidence = Evidence(
         digest=digest,
         identified_by=observation.identified_by,

@@ -18,6 +18,8 @@ MODULE = [sys.executable, "-m", "gpu_selftest"]
 PREFIX = "GPU-SELFTEST-RESULT "
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 MPIRUN += ["--mca", "oob_tcp_if_include", "lo", "--mca", "btl", "^tcp,openib"]
+# All ranks are local, and without these mpirun insists on finding an ssh client.
+MPIRUN += ["--mca", "plm", "isolated", "--mca", "plm_rsh_agent", "false"]
 # Only a guard against a test that never ends.
 PATIENCE = 600
 # The suite itself may run under a launcher, or in one of our images.

@@ -23,9 +23,9 @@ def play_agent(channel, index, answer):
             device, sizes = message["device"], message["sizes"]
             ranks = range(sum(sizes[:index]), sum(sizes[: index + 1]))
             for rank in ranks:
-                gpu = Gpu("A10G", f"GPU-{rank}", "8.6") if device == "cuda" else None
+                gpu = Gpu("A10G", f"GPU-{0 if message['shares_gpu'] else rank}", "8.6") if device == "cuda" else None
                 info = RankInfo(rank, f"node{index}", f"boot{index}", None, gpu)
-                channel.send("ready", rank=rank, info=asdict(info), store_port=1)
+                channel.send("ready", rank=rank, info=asdict(info), ports=[1])
         elif message["kind"] == "check":
             for rank in ranks:
                 if outcome := answer(device, message["name"], rank):
@@ -52,8 +52,22 @@ def outcomes(run):
     return {check.name: check.outcome for check in run.checks}
 
 
-def test_one_gpu_is_joined_by_two_gloo_ranks_and_recorded_apart():
+def refusing_a_second_rank(device, name, rank):
+    return failed(Failure(Rule.GPU_BINDING, "Duplicate GPU")) if (device, rank) == ("cuda", 1) else passed("fine")
+
+
+def test_two_ranks_share_the_only_gpu():
     result = coordinate([1])
+    assert (result.passed, result.level, [len(run.ranks) for run in result.runs]) == (True, "gpu", [2])
+
+
+def test_a_fault_that_only_two_ranks_show_is_not_hidden_by_falling_back_to_one():
+    broken = failed(Failure(Rule.BAD_VARIABLE, "NCCL_ALGO was set to Tree"))
+    assert not coordinate([1], lambda device, _, rank: broken if (device, rank) == ("cuda", 1) else passed("")).passed
+
+
+def test_a_gpu_that_takes_one_rank_is_joined_by_two_gloo_ranks_and_recorded_apart():
+    result = coordinate([1], refusing_a_second_rank)
     assert (result.passed, result.level) == (True, "gpu")
     assert [(run.device, len(run.ranks)) for run in result.runs] == [("cuda", 1), ("cpu", 2)]
     ran = [name for name, outcome in outcomes(result.runs[1]).items() if outcome.status == "passed"]
@@ -62,7 +76,8 @@ def test_one_gpu_is_joined_by_two_gloo_ranks_and_recorded_apart():
 
 def test_a_failure_of_the_gloo_ranks_fails_the_run_on_one_gpu():
     broken = failed(Failure(Rule.FSDP_MISMATCH, "no"))
-    assert not coordinate([1], lambda device, *_: broken if device == "cpu" else passed("fine")).passed
+    result = coordinate([1], lambda device, *rest: broken if device == "cpu" else refusing_a_second_rank(device, *rest))
+    assert not result.passed
 
 
 @pytest.mark.parametrize(("gpus", "level"), [([2], "multi-gpu"), ([1, 1], "multi-node"), ([8] * 16, "multi-node")])

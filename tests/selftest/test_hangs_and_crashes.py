@@ -92,4 +92,4 @@ def test_pods_that_never_start(index, missing):
 def test_a_port_that_is_taken():
     with socket.create_server(("127.0.0.1", 0)) as other:
         run = selftest("--cpu", "--nodes", 2, env=pod(0, other.getsockname()[1]))
-    assert "cannot listen" in run.failure("driver", "selftest-error")["detail"]
+    assert "cannot listen" in run.failure("driver", "port-in-use")["detail"]

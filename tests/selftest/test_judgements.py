@@ -1,11 +1,14 @@
 """Decisions that are functions of plain data: NCCL's log, error texts, losses and sampler output."""
 
+import itertools
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.torch_version import TorchVersion
 from torch.utils.data import DistributedSampler
 
-from gpu_selftest.checks import fsdp, sampler
+from gpu_selftest.checks import fsdp, sampler, throughput
 from gpu_selftest.checks.collectives import require_efa
 from gpu_selftest.checks.eval import DISTINCT_SAMPLES, held_out, train_alike
 from gpu_selftest.diagnose import diagnose
@@ -74,7 +77,15 @@ def test_sockets_fail_an_efa_pool_only_across_nodes():
         ("NCCL WARN Cuda failure 101 'invalid device ordinal'", "gpu-binding"),
         ("NCCL WARN Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory", "memlock"),
         ("NCCL WARN Error: network Libfabric not found.", "efa-fallback"),
-        ("CUDA out of memory. Tried to allocate 64.00 MiB.", "gpu-fault"),
+        ("CUDA out of memory. Tried to allocate 64.00 MiB.", "gpu-out-of-memory"),
+        ("NCCL WARN Cuda failure 2 'out of memory'", "gpu-out-of-memory"),
+        ("Expected 'True' or 'False' at index 2 in ConfigTokenizer but got 'true'", "bad-variable"),
+        ("Error : no algorithm/protocol available for function AllGather with datatype ncclInt8.", "bad-variable"),
+        ("nvrtc: error: failed to open libnvrtc-builtins.so.13.0.", "missing-library"),
+        ("Error in dlopen: libcusolver.so.12: cannot open shared object file", "missing-library"),
+        ("[enforce fail at device.cc:84] ifa != nullptr. Unable to find address for: ens5", "network-unreachable"),
+        ("NCCL WARN Bootstrap : no socket interface found", "network-unreachable"),
+        ("ModuleNotFoundError: No module named 'torch'", "no-torch"),
         ("KeyError: 'getpwuid(): uid not found: 1234'", "nonroot"),
         ("ZeroDivisionError: division by zero", "selftest-error"),
     ],
@@ -119,6 +130,36 @@ def test_a_loss_that_does_not_fall_even_unsharded():
 def test_fsdp2_is_left_out_where_torch_cannot_run_it_on_the_cpu(monkeypatch, version, device, generations):
     monkeypatch.setattr(torch, "__version__", TorchVersion(version))
     assert list(fsdp.sharding_methods(torch.device(device))) == generations
+
+
+TINY = throughput.Workload(2, torch.bfloat16, context=16, width=32, heads=2, words=64)
+
+
+def test_throughput_is_the_tokens_of_a_step_over_its_time(monkeypatch):
+    clock = SimpleNamespace(perf_counter=itertools.count(step=0.5).__next__)
+    monkeypatch.setattr(throughput, "time", clock)
+    assert throughput.tokens_per_second(TINY, torch.device("cpu")) == 2 * 16 / 0.5
+
+
+def test_a_training_that_learns_nothing_has_no_throughput(monkeypatch):
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda _: None)
+    with pytest.raises(Failure, match="does not fall"):
+        throughput.tokens_per_second(TINY, torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("mib", "capability", "ending"),
+    [
+        (81000, (9, 0), "16 x 2048 tokens, bfloat16"),
+        (22500, (8, 6), "4 x 2048 tokens, bfloat16"),
+        (14900, (7, 5), "2 x 2048 tokens, float16"),
+        (8000, (8, 6), "None"),
+    ],
+)
+def test_the_workload_is_sized_to_the_gpu(monkeypatch, mib, capability, ending):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=mib << 20))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert str(throughput.workload_for(torch.device("cuda"))).endswith(ending)
 
 
 class IgnoresTheEpoch(DistributedSampler):

@@ -11,7 +11,13 @@ from tests.selftest.harness import MODULE, MPIRUN, contained, only, selftest
 def faulty():
     return selftest(
         *("--cpu", "--import", "no_such_module"),
-        faults=["corrupt_broadcast", "gradients_are_summed", "old_sampler_padding", "padded_evaluation"],
+        faults=[
+            "corrupt_broadcast",
+            "gradients_are_summed",
+            "old_sampler_padding",
+            "padded_evaluation",
+            "lstm_lacks_its_library",
+        ],
         env={"CXX": "/bin/false"},
     )
 
@@ -20,8 +26,7 @@ def faulty():
 def faulty_otherwise():
     return selftest(
         *("--cpu", "--min-busbw", "100000"),
-        faults=["checkpoint_loses_momentum", "fork_gives_enomem"],
-        env={"TORCHDYNAMO_DISABLE": "1"},
+        faults=["checkpoint_loses_momentum", "fork_gives_enomem", "compile_stays_eager", "wrong_fft"],
     )
 
 
@@ -30,6 +35,26 @@ def test_one_wrong_value_on_one_rank(faulty):
     assert detail.startswith("rank 1 on ")
     assert "broadcast" in detail
     assert "all-reduce" not in detail
+
+
+def test_a_wrong_all_to_all_and_a_broadcast_that_fails_only_when_large():
+    run = selftest("--cpu", *only("collectives"), faults=["all_to_all_keeps_its_own", "large_broadcast_is_cut_short"])
+    detail = run.failure("collectives", "collective-mismatch")["detail"]
+    assert detail.endswith("from all-to-all of 2 values, all-to-all of 262144 values, broadcast of 16 MiB")
+
+
+def test_a_library_that_is_gone(faulty):
+    assert "LSTM (cuDNN): RuntimeError: cuDNN error" in faulty.failure("libraries", "missing-library")["detail"]
+
+
+def test_a_library_that_computes_wrongly(faulty_otherwise):
+    assert "FFT (cuFFT) differs" in faulty_otherwise.failure("libraries", "library-fault")["detail"]
+
+
+def test_checks_after_a_group_that_did_not_start_are_skipped():
+    run = selftest("--cpu", *only("collectives", "fsdp"), faults=["broken_group"])
+    run.failure("collectives", "efa-fallback")
+    assert (run.check("fsdp")["status"], run.check("fsdp")["detail"]) == ("skipped", "collectives failed")
 
 
 def test_a_wrong_gradient_reduction(faulty):

@@ -14,11 +14,12 @@ from tests.selftest.harness import PREFIX, contained, only, selftest
 def whole(selftest_zipapp):
     command = [*contained(), sys.executable, selftest_zipapp]
     identity = 'test "$(id -u)" = 54321 && test ! -w /tmp && test -w "$HOME"'
-    return selftest("--cpu", "--import", "json", "--command", identity, command=command, env={"PYTHONPATH": ""})
+    env = {"PYTHONPATH": "", "GLOO_SOCKET_IFNAME": "ens5"}
+    return selftest("--cpu", "--import", "json", "--command", identity, command=command, env=env)
 
 
 def test_the_zipapp_passes_as_an_unknown_user_on_a_read_only_root_without_a_network(whole):
-    whole.assert_passed("devices", "collectives", "fsdp", "sampler", "eval", "compile", "user")
+    whole.assert_passed("devices", "collectives", "fsdp", "sampler", "eval", "compile", "libraries", "user")
 
 
 def test_stdout_holds_only_the_result_line(whole):
@@ -38,7 +39,8 @@ def test_the_result_describes_what_was_observed(whole):
     assert run["device"] == "cpu"
     assert run["ranks"] == [{"rank": r, "host": "unresolvable", "driver": None, "gpu": None} for r in (0, 1)]
     assert list(whole.statuses()) == [
-        *("driver", "devices", "collectives", "mpi", "fsdp", "sampler", "eval", "compile", "user")
+        *("driver", "devices", "collectives", "mpi", "fsdp", "sampler", "eval", "compile"),
+        *("libraries", "throughput", "imports", "user"),
     ]
     for check in run["checks"]:
         assert check.keys() == {"name", "status", "seconds", "rule", "detail", "data"}
@@ -76,6 +78,12 @@ def test_only_skips_the_other_checks_and_output_gets_the_result(tmp_path):
     run.assert_passed("user")
     assert {status for name, status in run.statuses().items() if name != "user"} == {"skipped"}
     assert json.loads((tmp_path / "result.json").read_text()) == run.result
+
+
+def test_a_compiler_that_was_switched_off_is_reported():
+    run = selftest("--cpu", *only("compile", "user"), "--command", "true", env={"TORCH_COMPILE_DISABLE": 1})
+    assert (run.status, run.check("compile")["status"]) == (0, "not-applicable")
+    assert "TORCH_COMPILE_DISABLE=1" in run.check("compile")["detail"]
 
 
 def test_cpu_ranks_see_no_gpu():

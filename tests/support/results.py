@@ -15,6 +15,8 @@ _clock = (datetime(2026, 1, 1, tzinfo=timezone.utc) + timedelta(minutes=step) fo
 def result_json(level="gpu", gpu=A10G, driver="580.95.05", statuses=None, bandwidth=100.0, **fields):
     """`statuses` replaces the status of checks on the main device, where None leaves one out."""
 
+    of_suite = {"libraries": "passed"} if fields.get("suite_version", 1) > 1 else {}
+
     def run(device, ranks, changes):
         usual = {"mpi": "not-applicable", "driver": "passed" if device == "cuda" else "not-applicable"}
         checks = [
@@ -25,7 +27,7 @@ def result_json(level="gpu", gpu=A10G, driver="580.95.05", statuses=None, bandwi
                 "detail": f"{name} <{status}>",
                 "data": {"busbw_gb_per_s": bandwidth},
             }
-            for name, status in (dict.fromkeys(CHECKS, "passed") | usual | changes).items()
+            for name, status in (dict.fromkeys(CHECKS, "passed") | of_suite | usual | changes).items()
             if status
         ]
         on_gpu = [

@@ -30,6 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         efa=args.efa,
         imports=args.imports,
         commands=args.commands,
+        packages=args.packages,
+        skip_imports=args.skip_imports,
+        keep_network=args.keep_network,
     )
     try:
         task = find_task(os.environ, args.nodes)
@@ -45,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             output.write_text(json.dumps(result.to_json(), indent=2) + "\n")
 
     try:
-        return 0 if run_task(task, options, publish) else 1
+        return run_task(task, options, publish)
     except (OSError, KeyboardInterrupt) as error:
         progress(str(error) or "interrupted")
         return 1
@@ -56,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="gpu-selftest",
         description="Test that this image can train on these GPUs. Run it alone, or under torchrun, "
         "srun, mpirun or a Kubernetes Indexed Job.",
-        epilog="Exit status: 0 passed, 1 failed, 2 wrong call.",
+        epilog="Exit status: 0 passed, 1 failed, 2 wrong call, 3 a GPU is busy or sick.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -78,6 +81,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--min-busbw", type=_positive, metavar="GB_PER_S", help="lowest all-reduce bus bandwidth that passes")
     add("--efa", action="store_true", help="traffic between nodes must use EFA")
+    add("--keep-network", action="store_true", help="use the image's network settings even on one machine")
+    add("--package", dest="packages", action="append", default=[], metavar="NAME", help="import its modules")
+    add("--skip-import", dest="skip_imports", action="append", default=[], metavar="NAME", help="of --package")
     add("--import", dest="imports", action="append", default=[], metavar="MODULE", help="must be importable")
     add("--command", dest="commands", action="append", default=[], metavar="SHELL_TEXT", help="must exit 0")
     add("--nodes", type=_count, metavar="N", help="this is one of the N pods of a Kubernetes Indexed Job")

@@ -24,6 +24,13 @@ def listen(address: str, port: int) -> socket.socket:
     return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
 
 
+def reserve(address: str) -> socket.socket:
+    """A socket that holds a free port and refuses callers, so that they try again until the real server is there."""
+    held = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    held.bind((address, 0))
+    return held
+
+
 def own_address(connection: socket.socket) -> str:
     """The address at which the peer of a connection sees this machine."""
     address: str = connection.getsockname()[0]

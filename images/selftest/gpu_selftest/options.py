@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 class UsageError(Exception):
@@ -19,3 +19,6 @@ class Options:
     efa: bool
     imports: list[str]
     commands: list[str]
+    packages: list[str] = field(default_factory=list)
+    skip_imports: list[str] = field(default_factory=list)
+    keep_network: bool = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import signal
 import sys
 import textwrap
 from collections import Counter
@@ -30,6 +31,13 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
 
 
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}"
+
+
 def print_result(result: Result) -> None:
     verdict = "PASSED" if result.passed else "FAILED"
     lines = [line for run in result.runs for line in _table(run)]
@@ -44,10 +52,11 @@ def _table(run: Run) -> Iterator[str]:
     kinds = Counter(f"{r.gpu.name} (driver {r.driver})" if r.gpu else "no GPU" for r in run.ranks)
     ranks = ", ".join(f"{count} with {kind}" for kind, count in kinds.items()) or "none started"
     yield f"\n{run.device} ranks: {len(run.ranks) if run.device == 'cpu' else ranks}"
+    yield from (f"  Note: {note}." for note in run.notes)
     for check in run.checks:
         outcome = check.outcome
         rule = f"[{outcome.rule}] " if outcome.rule else ""
         yield f"  {check.name:<12}{outcome.status:<15}{check.seconds:6.1f} s  {rule}{outcome.detail}"
     for check in run.checks:
-        for ranks, stack in check.outcome.data.get("stacks", {}).items():
-            yield f"\n{check.name}, {ranks}:\n{textwrap.indent(stack.rstrip(), '  ')}"
+        for heading, text in (check.outcome.data.get("output", {}) | check.outcome.data.get("stacks", {})).items():
+            yield f"\n{check.name}, {heading}:\n{textwrap.indent(text.rstrip(), '  ')}"

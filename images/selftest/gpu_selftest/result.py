@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from gpu_selftest import SUITE_VERSION
-from gpu_selftest.rules import Failure
+from gpu_selftest.rules import NODE_FAULTS, Failure
 
 Device = Literal["cuda", "cpu"]
 Status = Literal["passed", "failed", "skipped", "not-applicable"]
@@ -77,6 +77,12 @@ class Run:
     ranks: list[RankInfo]
     checks: list[CheckResult]
     software: Software = field(default_factory=Software)
+    # Each says how the run departed from what a job would meet.
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def first_failure(self) -> CheckResult | None:
+        return next((check for check in self.checks if check.outcome.status == "failed"), None)
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,11 @@ class Result:
         """Nothing failed, and something was really checked on the device that was asked for."""
         statuses = [{check.outcome.status for check in run.checks} for run in self.runs]
         return "passed" in statuses[0] and not any("failed" in seen for seen in statuses)
+
+    @property
+    def exit_status(self) -> int:
+        failure = self.runs[0].first_failure
+        return 0 if self.passed else 3 if failure and failure.outcome.rule in NODE_FAULTS else 1
 
     @property
     def level(self) -> str:
@@ -120,4 +131,5 @@ def _run_to_json(run: Run) -> dict[str, Any]:
             {"rank": r.rank, "host": r.host, "driver": r.driver, "gpu": r.gpu and asdict(r.gpu)} for r in run.ranks
         ],
         "checks": [{"name": c.name, "seconds": round(c.seconds, 2), **asdict(c.outcome)} for c in run.checks],
+        "notes": run.notes,
     }

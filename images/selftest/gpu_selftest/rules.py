@@ -33,7 +33,22 @@ class Rule(str, Enum):
     FSDP_MISMATCH = "fsdp-mismatch"
     RANK_CRASHED = "rank-crashed"
     USER_CHECK = "user-check"
+    GPU_BUSY = "gpu-busy"
+    GPU_UNHEALTHY = "gpu-unhealthy"
+    GPU_OUT_OF_MEMORY = "gpu-out-of-memory"
+    BAD_VARIABLE = "bad-variable"
+    MISSING_LIBRARY = "missing-library"
+    UNDEFINED_SYMBOL = "undefined-symbol"
+    LIBRARY_FAULT = "library-fault"
+    NO_TORCH = "no-torch"
+    PACKAGE_IMPORT = "package-import"
+    NETWORK_UNREACHABLE = "network-unreachable"
+    PORT_IN_USE = "port-in-use"
     SELFTEST_ERROR = "selftest-error"
+
+
+# A run that fails for one of these says nothing about the image.
+NODE_FAULTS = (Rule.GPU_BUSY, Rule.GPU_UNHEALTHY)
 
 
 class Failure(Exception):

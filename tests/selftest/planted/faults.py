@@ -136,3 +136,75 @@ def stalled_rank():
         time.sleep(3600)
 
     _instead_of_broadcast(stall)
+
+
+def broken_group():
+    import torch.distributed as dist
+
+    def refuse(*_, **__):
+        raise dist.DistBackendError("NCCL error in: NCCLUtils.cpp:93\nFailed to initialize any NET plugin")
+
+    dist.init_process_group = refuse
+
+
+def all_to_all_keeps_its_own():
+    import torch.distributed as dist
+
+    @_replace(dist, "all_to_all_single")
+    def _(all_to_all, received, sent):
+        all_to_all(received, sent)
+        if IS_LAST_RANK:
+            received.copy_(sent)
+
+
+def large_broadcast_is_cut_short():
+    import torch.distributed as dist
+
+    @_replace(dist, "broadcast")
+    def _(broadcast, buffer, root):
+        broadcast(buffer[: 1 << 20], root)
+
+
+def compile_stays_eager():
+    import torch
+
+    torch.compile = lambda function, **_: function
+
+
+def lstm_lacks_its_library():
+    import torch
+
+    def fail(*_):
+        raise RuntimeError("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED_SUBLIBRARY_UNAVAILABLE")
+
+    torch.nn.LSTM.forward = fail
+
+
+def wrong_fft():
+    import torch
+
+    @_replace(torch.fft, "rfft")
+    def _(rfft, signals):
+        return rfft(signals) * (1 if signals.dtype == torch.float64 else 1.1)
+
+
+def cpu_plays_the_gpu():
+    """With the stand-in driver, all but torch's own kernels then run as they do on a GPU."""
+    import torch
+
+    from gpu_selftest.checks import throughput
+    from gpu_selftest.rank.context import Context
+
+    Context.device = torch.device("cpu")
+    throughput.workload_for = lambda _: throughput.Workload(2, torch.bfloat16, context=16, width=32, heads=2, words=64)
+
+
+def gpu_refuses():
+    """It raises what REFUSAL holds in every rank but the first TAKEN ones, where the GPU would be used."""
+    from gpu_selftest.checks import devices
+
+    def use_gpu(context):
+        if context.driver and context.assignment.rank >= int(os.environ["TAKEN"]):
+            raise RuntimeError(os.environ["REFUSAL"])
+
+    devices._require_arithmetic = use_gpu

@@ -41,6 +41,9 @@ class _TorchCommunicator:
     def broadcast(self, buffer: Tensor, root: int) -> None:
         dist.broadcast(buffer, root)
 
+    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
+        dist.all_to_all_single(received, sent)
+
     def shift(self, received: Tensor, sent: Tensor, source: int, destination: int) -> None:
         # As one batch: a ring in which everyone sends first would deadlock.
         operations = [dist.P2POp(dist.isend, sent, destination), dist.P2POp(dist.irecv, received, source)]
@@ -58,17 +61,21 @@ def run(context: Context) -> Outcome:
     if len(versions := set(world.gather("nccl", nccl))) > 1:
         raise Failure(Rule.NCCL_SKEW, f"the ranks loaded NCCL {' and '.join(sorted(map(str, versions)))}")
 
-    bandwidth = _bus_bandwidth(world)
+    bandwidth = None if context.assignment.shares_gpu else _bus_bandwidth(world)
     require_correct_exchange(_TorchCommunicator(world), world.device)
     if world.size == 1:
         detail = "values correct; a single rank has no transport and no bandwidth"
         return passed(detail, busbw_gb_per_s=None, transport="none")
 
     transport = Transport.from_log(context.nccl_log()) if world.device.type == "cuda" else None
-    data = {"busbw_gb_per_s": round(bandwidth, 3), "transport": str(transport or "gloo")}
+    links = str(transport or "gloo")
+    if bandwidth is None:
+        detail = f"values correct over {links}; ranks that share a GPU have no bandwidth"
+        return passed(detail, busbw_gb_per_s=None, transport=links)
+    data = {"busbw_gb_per_s": round(bandwidth, 3), "transport": links}
     if options.efa and transport:
         require_efa(transport, context.peers, **data)
-    speed = f"{bandwidth:.2f} GB/s bus bandwidth over {data['transport']}"
+    speed = f"{bandwidth:.2f} GB/s bus bandwidth over {links}"
     if options.min_busbw and bandwidth < options.min_busbw:
         raise Failure(Rule.LOW_BANDWIDTH, f"{speed}, below the floor of {options.min_busbw:g}", **data)
     return passed(f"values correct; {speed}", **data)

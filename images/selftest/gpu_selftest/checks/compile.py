@@ -9,10 +9,11 @@ from torch import Tensor
 from torch._inductor import config as inductor_config
 
 from gpu_selftest.rank.context import Context
-from gpu_selftest.result import Outcome, passed
+from gpu_selftest.result import Outcome, not_applicable, passed
 from gpu_selftest.rules import Failure, Rule
 
 _OLDEST_TRITON_GPU = (7, 0)
+_OFF_SWITCHES = ("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE")
 
 
 def _function(values: Tensor) -> tuple[Tensor, bool]:
@@ -20,6 +21,8 @@ def _function(values: Tensor) -> tuple[Tensor, bool]:
 
 
 def run(context: Context) -> Outcome:
+    if switch := next((name for name in _OFF_SWITCHES if os.environ.get(name) == "1"), None):
+        return not_applicable(f"{switch}=1 switches torch.compile off, so no compiler was tested")
     device = context.device
     if os.statvfs(context.assignment.scratch).f_flag & os.ST_NOEXEC:
         detail = "every writable folder is mounted noexec, so no compiled kernel can be loaded"
@@ -33,7 +36,7 @@ def run(context: Context) -> Outcome:
     # Not through `options`, where older releases refuse to change this setting's type.
     inductor_config.cpp.vec_isa_ok = False
     got, was_compiled = torch.compile(_function, fullgraph=True)(values)
-    # TORCHDYNAMO_DISABLE and TORCHDYNAMO_SUPPRESS_ERRORS make torch.compile run the plain function.
+    # With TORCHDYNAMO_SUPPRESS_ERRORS, a broken compiler makes torch.compile run the plain function.
     if not was_compiled:
         raise Failure(Rule.JIT_TOOLCHAIN, "torch.compile fell back to eager mode, and built no kernel")
     if not torch.allclose(got, expected, atol=1e-5):

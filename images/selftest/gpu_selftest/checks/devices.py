@@ -1,4 +1,4 @@
-"""Each rank has a GPU of its own that computes correctly, and the limits that NCCL needs."""
+"""Each rank has a healthy GPU of its own that computes correctly, and the limits that NCCL needs."""
 
 from __future__ import annotations
 
@@ -31,7 +31,9 @@ class Limits:
 
 
 def run(context: Context) -> Outcome:
-    _require_own_gpus(context.peers)
+    context.require_healthy_gpu()
+    if not context.assignment.shares_gpu:
+        _require_own_gpus(context.peers)
     limits = _read_limits()
     _require_limits(limits, context)
     _require_arithmetic(context)

@@ -1,4 +1,4 @@
-"""Five ways to exchange data, with the values that each must give. NCCL, gloo and MPI all take it."""
+"""Six ways to exchange data, with the values that each must give. NCCL, gloo and MPI all take it."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from gpu_selftest.rules import Failure, Rule
 
 # Libraries change protocol with the size of a message. MPI shares GPU memory only for large ones.
 _LENGTHS = (3, 1 << 18)
+# A release of the EFA plugin hangs only on a broadcast of many MiB, such as a model's weights.
+_LARGE_BROADCAST_MIB = {"cuda": 256, "cpu": 16}
 
 
 class Communicator(Protocol):
@@ -23,6 +25,7 @@ class Communicator(Protocol):
     def all_gather(self, everything: Tensor, part: Tensor) -> None: ...
     def reduce_scatter(self, part: Tensor, everything: Tensor) -> None: ...
     def broadcast(self, buffer: Tensor, root: int) -> None: ...
+    def all_to_all(self, received: Tensor, sent: Tensor) -> None: ...
     def shift(self, received: Tensor, sent: Tensor, source: int, destination: int) -> None: ...
 
 
@@ -33,8 +36,21 @@ def require_correct_exchange(communicator: Communicator, device: torch.device) -
         for name, (got, expected) in _exchange(communicator, device, length).items()
         if not torch.equal(got, expected)
     ]
+    if communicator.size > 1 and not _large_broadcast_is_exact(communicator, device):
+        wrong.append(f"broadcast of {_LARGE_BROADCAST_MIB[device.type]} MiB")
     if wrong:
         raise Failure(Rule.COLLECTIVE_MISMATCH, f"wrong result from {', '.join(wrong)}")
+
+
+def _large_broadcast_is_exact(communicator: Communicator, device: torch.device) -> bool:
+    # Each MiB holds the same ramp, raised by its own number, so a piece that is lost or misplaced shows.
+    ramp, numbers = (
+        torch.arange(count, device=device).float() for count in (1 << 18, _LARGE_BROADCAST_MIB[device.type])
+    )
+    expected = (numbers[:, None] + ramp).flatten()
+    buffer = expected.clone() if communicator.rank == 0 else torch.full_like(expected, -1)
+    communicator.broadcast(buffer, root=0)
+    return torch.equal(buffer, expected)
 
 
 def _exchange(communicator: Communicator, device: torch.device, length: int) -> dict[str, tuple[Tensor, Tensor]]:
@@ -67,4 +83,7 @@ def _exchange(communicator: Communicator, device: torch.device, length: int) -> 
         received, source = blank(share * size), (rank - 1) % size
         communicator.shift(received, values_of(rank), source, destination=(rank + 1) % size)
         results["send/receive"] = (received, values_of(source))
+        dealt = blank(share * size)
+        communicator.all_to_all(dealt, values_of(rank))
+        results["all-to-all"] = (dealt, positions[mine].repeat(size) + owners + 1)
     return results

@@ -42,7 +42,7 @@ def sharding_methods(device: torch.device) -> dict[str, Shard]:
     if hasattr(torch.distributed.fsdp, "FullyShardedDataParallel"):
         methods["FSDP1"] = shard_with_fsdp1
     if not methods:
-        raise Failure(Rule.SELFTEST_ERROR, f"torch {torch.__version__} has no FSDP")
+        raise Failure(Rule.FSDP_MISMATCH, f"torch {torch.__version__} has no FSDP")
     return methods
 
 

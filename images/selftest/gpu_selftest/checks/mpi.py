@@ -35,6 +35,9 @@ class _MpiCommunicator:
     def broadcast(self, buffer: Tensor, root: int) -> None:
         self._world.Bcast(self._memory(buffer), root)
 
+    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
+        self._world.Alltoall(self._memory(sent), self._memory(received))
+
     def shift(self, received: Tensor, sent: Tensor, source: int, destination: int) -> None:
         self._world.Sendrecv(self._memory(sent), destination, recvbuf=self._memory(received), source=source)
 
@@ -56,7 +59,9 @@ def run(context: Context) -> Outcome:
 
     try:
         communicator = _MpiCommunicator(MPI)
-        if (communicator.rank, communicator.size) != (assignment.rank, assignment.world_size):
+        # MPI knows only the rank that its launcher started, and not a second one on the same GPU.
+        size = 1 if assignment.shares_gpu else assignment.world_size
+        if (communicator.rank, communicator.size) != (assignment.rank, size):
             detail = f"MPI sees rank {communicator.rank} of {communicator.size}: it does not fit the launcher"
             raise Failure(Rule.COLLECTIVE_MISMATCH, detail)
         if not _claims_cuda(MPI.__file__):

@@ -1,46 +1,78 @@
-"""The user's own imports and commands, each in a process of its own, on every rank."""
+"""The team's own imports and commands, each in a process of its own, on every rank."""
 
 from __future__ import annotations
 
 import os
-import subprocess
 import sys
-import tempfile
 
+from gpu_selftest.checks.children import child_environment, execute, only_lacks_driver
+from gpu_selftest.diagnose import diagnose
 from gpu_selftest.rank.context import Context
 from gpu_selftest.result import Outcome, not_applicable, passed
 from gpu_selftest.rules import Failure, Rule
 
 _IMPORT = "import importlib, sys; importlib.import_module(sys.argv[1])"
-_OUTPUT_BYTES = 2000
-_MPI_VARIABLES = ("OMPI_", "PMIX_", "PMI_")
 
 
 def run(context: Context) -> Outcome:
     imports, commands = context.options.imports, context.options.commands
-    steps = [(f"import {module}", [sys.executable, "-c", _IMPORT, module]) for module in imports]
-    steps += [(command, ["/bin/sh", "-c", command]) for command in commands]
-    if not steps:
+    if not (imports or commands):
         return not_applicable("no --import or --command was given")
 
-    problems, outputs = [], {}
-    for label, arguments in steps:
-        status, output = _execute(arguments)
-        if status != 0:
-            last_line = "".join(f": {line}" for line in output.splitlines()[-1:])
-            problems.append(f"`{label}` exited with status {status}{last_line}")
-            outputs[label] = output
-    if problems:
-        raise Failure(Rule.USER_CHECK, "; ".join(problems), output=outputs)
-    return passed(f"{len(imports)} import(s) and {len(commands)} command(s) succeeded")
+    failures, without_driver = {}, []
+    for module in imports:
+        ending, output = execute(context, [sys.executable, "-c", _IMPORT, module], child_environment())
+        if ending and only_lacks_driver(context, output):
+            without_driver.append(module)
+        elif ending:
+            failures[f"import {module}"] = ending, output
+    for number, command in enumerate(commands):
+        # After a failure, a later command would wait for ranks that are still waiting in the earlier one.
+        if not failures:
+            env = child_environment() | torchrun_variables(context, context.release_command_port(number))
+            ending, output = execute(context, ["/bin/sh", "-c", command], env)
+            failures |= {command: (ending, output)} if ending else {}
+    if failures:
+        raise _failure(context, failures)
+    remark = f"; need a driver: {', '.join(without_driver)}" if without_driver else ""
+    return passed(f"{len(imports) - len(without_driver)} import(s) and {len(commands)} command(s) succeeded{remark}")
 
 
-def _execute(arguments: list[str]) -> tuple[int, str]:
-    """The exit status and the end of the output."""
-    # MPI lets only one process take each rank. Without these variables a command starts MPI on its own.
-    env = {name: value for name, value in os.environ.items() if not name.startswith(_MPI_VARIABLES)}
-    # A file, since a pipe would stay open for as long as anything left in the background lives.
-    with tempfile.TemporaryFile() as log:
-        status = subprocess.call(arguments, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        log.seek(max(log.tell() - _OUTPUT_BYTES, 0))
-        return status, log.read().decode(errors="replace").strip()
+def torchrun_variables(context: Context, port: int) -> dict[str, str]:
+    """What torchrun gives a worker. Ranks that share a GPU pass for two nodes, so that each takes GPU 0."""
+    assignment = context.assignment
+    nodes = [peer.rank if assignment.shares_gpu else (peer.machine, peer.host) for peer in context.peers]
+    node, distinct = nodes[assignment.rank], list(dict.fromkeys(nodes))
+    variables = {
+        "RANK": assignment.rank,
+        "WORLD_SIZE": assignment.world_size,
+        # A launcher may show each rank only its own GPU, and scripts choose theirs by this number.
+        "LOCAL_RANK": context.driver.ordinal if context.driver else assignment.local_rank,
+        "LOCAL_WORLD_SIZE": nodes.count(node),
+        "GROUP_RANK": distinct.index(node),
+        "GROUP_WORLD_SIZE": len(distinct),
+        "ROLE_NAME": "default",
+        "ROLE_RANK": assignment.rank,
+        "ROLE_WORLD_SIZE": assignment.world_size,
+        "MASTER_ADDR": assignment.lead_address,
+        "MASTER_PORT": port,
+        "TORCHELASTIC_RUN_ID": f"gpu-selftest-{port}",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
+    }
+    return {name: str(value) for name, value in variables.items()}
+
+
+def _failure(context: Context, failures: dict[str, tuple[str, str]]) -> Failure:
+    outputs = {label: output for label, (_, output) in failures.items()}
+    detail = "; ".join(f"`{label}` {ending}{_last_word(output)}" for label, (ending, output) in failures.items())
+    symptom = diagnose("\n".join(outputs.values()), Rule.USER_CHECK)
+    return context.node_fault(symptom) or Failure(Rule.USER_CHECK, detail, output=outputs)
+
+
+def _last_word(output: str) -> str:
+    """torch warns of a process group that was left open after the error that left it so."""
+    lines = [line for line in output.splitlines() if line.strip() and "] Warning: " not in line]
+    return f": {lines[-1]}" if lines else ""

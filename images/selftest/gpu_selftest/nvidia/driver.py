@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpu_selftest.nvidia import nvml
+from gpu_selftest.nvidia.health import Health
 from gpu_selftest.nvidia.libcuda import CudaError, Libcuda, mapped_libcuda
 from gpu_selftest.result import Gpu
 from gpu_selftest.rules import Failure, Rule
@@ -35,6 +36,7 @@ class Driver:
     ordinal: int = 0
     gpu: Gpu | None = None
     error: OSError | CudaError | Failure | None = None
+    health: Health = field(default_factory=Health)
 
     @property
     def libcuda_version(self) -> str | None:
@@ -75,6 +77,7 @@ def observe_driver(local_rank: int) -> Driver:
         driver.ordinal = local_rank % max(libcuda.gpu_count, 1)
         name, uuid = nvml.identify(libcuda.uuid(driver.ordinal))
         driver.gpu = Gpu(name, uuid, libcuda.capability(driver.ordinal))
+        driver.health = nvml.health(uuid)
     except (OSError, CudaError, Failure) as error:
         driver.error = error
     return driver

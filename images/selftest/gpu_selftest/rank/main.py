@@ -5,6 +5,7 @@ from __future__ import annotations
 import faulthandler
 import importlib
 import os
+import re
 import shutil
 import signal
 import socket
@@ -13,19 +14,19 @@ import traceback
 import warnings
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from gpu_selftest.catalogue import BY_NAME, Check
 from gpu_selftest.channel import Channel
-from gpu_selftest.diagnose import diagnose
+from gpu_selftest.diagnose import describe, diagnose
 from gpu_selftest.nvidia import nccl
 from gpu_selftest.options import Options
 from gpu_selftest.rank.assignment import Assignment
 from gpu_selftest.rank.context import Context
 from gpu_selftest.rank.software import observe_software
-from gpu_selftest.result import Outcome, RankInfo, failed
+from gpu_selftest.result import RankInfo, failed, passed
 from gpu_selftest.rules import Failure
 
-_LONGEST_DETAIL = 1000
 _LONGEST_TRACEBACK = 6000
 
 
@@ -43,11 +44,10 @@ def main(descriptor: int) -> None:
     warnings.filterwarnings("ignore", module=r"torch\.(distributed|utils\._contextlib)")
 
     context = Context(assignment, Options(**first["options"]))
-    agent.send("ready", info=asdict(context.describe()), store_port=context.open_store_port())
+    agent.send("ready", info=asdict(context.describe()), ports=context.reserve_ports())
     for message in agent:
-        context.meet([RankInfo.from_json(peer) for peer in message["peers"]], message["store_port"])
-        outcome, trace = _run(BY_NAME[message["name"]], context)
-        agent.send("outcome", outcome=asdict(outcome), traceback=trace, software=asdict(observe_software()))
+        context.meet([RankInfo.from_json(peer) for peer in message["peers"]], message["ports"])
+        agent.send("outcome", **_answer(BY_NAME[message["name"]], context), software=asdict(observe_software()))
 
 
 def _fork_guard(task_scratch: Path) -> None:
@@ -60,16 +60,22 @@ def _fork_guard(task_scratch: Path) -> None:
             os.killpg(0, signal.SIGKILL)
 
 
-def _run(check: Check, context: Context) -> tuple[Outcome, str | None]:
+def _answer(check: Check, context: Context) -> dict[str, Any]:
+    assignment = context.assignment
+    if assignment.rank > 0 and (check.runs_on == "rank 0" or (check.runs_on == "every GPU" and assignment.shares_gpu)):
+        return {"outcome": asdict(passed("rank 0 covers it"))}
+    trace, lost_group = "", False
     try:
         context.require_device()
-        outcome: Outcome = importlib.import_module(f"gpu_selftest.checks.{check.name}").run(context)
-    except Failure as failure:
-        return failed(failure), None
+        return {"outcome": asdict(importlib.import_module(f"gpu_selftest.checks.{check.name}").run(context))}
+    except Failure as known:
+        failure = known
     except Exception as error:
         # NCCL's exceptions say "unhandled system error". The reason is in its log.
         trace = "\n".join([traceback.format_exc(), *nccl.warnings(context.nccl_log())])
-        trace = trace.replace(context.assignment.scratch, "$TMPDIR")  # So that ranks' tracebacks merge.
-        detail = " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_DETAIL]
-        return failed(Failure(diagnose(trace, check.default_rule), detail)), trace[-_LONGEST_TRACEBACK:]
-    return outcome, None
+        trace = trace.replace(assignment.scratch, "$TMPDIR")  # So that ranks' tracebacks merge.
+        failure = Failure(diagnose(trace, check.default_rule), describe(error))
+        # gloo raises plain RuntimeErrors, which name its source files.
+        lost_group = context.group_failed_to_start or bool(re.search(r"NCCL (error|comm)|gloo/", str(error)))
+    outcome = failed(context.node_fault(failure.rule) or failure)
+    return {"outcome": asdict(outcome), "traceback": trace[-_LONGEST_TRACEBACK:], "lost_group": lost_group}

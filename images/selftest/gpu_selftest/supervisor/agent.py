@@ -40,13 +40,13 @@ class Agent:
         """Safe to call from a signal handler."""
         self._inbox.put({"kind": "signal", "name": signal_name})
 
-    def serve(self, deadline: float) -> bool:
-        """Returns the coordinator's verdict. However it ends, no rank outlives it."""
+    def serve(self, deadline: float) -> int:
+        """Returns the exit status that the coordinator chose. However it ends, no rank outlives it."""
         threading.Thread(target=self._listen, daemon=True).start()
         try:
             while (message := self._next(deadline))["kind"] != "verdict":
                 self._handle(message)
-            return bool(message["passed"])
+            return int(message["status"])
         finally:
             self._stop()
             self._coordinator.close()
@@ -98,17 +98,18 @@ class Agent:
                 assignment = Assignment(
                     rank=sum(sizes[:index]) + offset,
                     world_size=sum(sizes),
-                    local_rank=(self._task.local_rank or 0) + offset,
+                    local_rank=(self._task.local_rank or 0) + (0 if message["shares_gpu"] else offset),
                     device=message["device"],
                     lead_address=message["lead_address"],
                     in_mpi_job=self._task.started_by in ("mpirun", "srun") and not message["companion"],
                     task_scratch=str(self._scratch),
+                    shares_gpu=message["shares_gpu"],
                 )
                 self._ranks.append(RankProcess(assignment, options, self._coordinator))
         except Failure as failure:
             self._abort = failure
         except OSError as error:
-            self._abort = Failure(Rule.SELFTEST_ERROR, f"{socket.gethostname()} cannot start a rank: {error}")
+            self._abort = Failure(Rule.RANK_CRASHED, f"{socket.gethostname()} cannot start a rank: {error}")
 
     def _stacks(self) -> dict[int, str]:
         for rank in self._ranks:

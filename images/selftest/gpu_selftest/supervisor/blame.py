@@ -10,7 +10,7 @@ from gpu_selftest.channel import Message
 from gpu_selftest.diagnose import is_echo
 from gpu_selftest.report import name_ranks
 from gpu_selftest.result import Outcome, failed
-from gpu_selftest.rules import Failure, Rule
+from gpu_selftest.rules import NODE_FAULTS, Failure, Rule
 
 _MOST_STACKS = 8
 _WAITING_FOR_PEERS = re.compile(r"torch/(distributed|autograd|cuda)/")
@@ -43,6 +43,10 @@ class Round:
     def failures(self) -> dict[int, Outcome]:
         return {rank: outcome for rank, outcome in self.outcomes.items() if outcome.status == "failed"}
 
+    @property
+    def lost_group(self) -> bool:
+        return any(reply.get("lost_group") for reply in self.replies.values())
+
     def describe(self, ranks: list[int]) -> str:
         hosts = sorted({self.hosts[rank] for rank in ranks})
         return f"{name_ranks(ranks)} on {hosts[0] if len(hosts) == 1 else f'{len(hosts)} hosts'}"
@@ -55,7 +59,8 @@ def judge(answers: Round, limit: str) -> Outcome:
         outcomes = [outcome for _, outcome in sorted(answers.outcomes.items())]
         return next((outcome for outcome in outcomes if outcome.status != "passed"), outcomes[0])
     # A death comes first: it makes the other ranks fail or hang, but no failed check kills a rank.
-    if answers.deaths:
+    # Only a fault of the node comes before it, since that may be what killed the rank.
+    if answers.deaths and not any(outcome.rule in NODE_FAULTS for outcome in answers.failures.values()):
         outcome = _first_death(answers)
     elif answers.failures:
         outcome = _first_failure(answers)
@@ -73,7 +78,7 @@ def _first_death(answers: Round) -> Outcome:
 
 def _first_failure(answers: Round) -> Outcome:
     failures = answers.failures
-    cause = min(failures.values(), key=lambda outcome: is_echo(outcome.detail))
+    cause = min(failures.values(), key=lambda outcome: (outcome.rule not in NODE_FAULTS, is_echo(outcome.detail)))
     alike = [rank for rank, other in failures.items() if other.detail == cause.detail]
     data = {**cause.data, "failed": sorted(failures)}
     return replace(cause, detail=f"{answers.describe(alike)}: {cause.detail}", data=data)

@@ -8,6 +8,7 @@ import socket
 from gpu_selftest import network
 from gpu_selftest.rank.assignment import Assignment
 from gpu_selftest.rules import Failure, Rule
+from gpu_selftest.supervisor.local_network import local_settings, shared_gpu_settings
 
 # DataLoader workers put a Unix socket below the scratch folder, and its path must fit in 108 bytes.
 _LONGEST_PARENT = 48
@@ -27,7 +28,7 @@ def scratch_parent() -> str:
     return min(writable, key=lambda folder: bool(os.statvfs(folder).f_flag & os.ST_NOEXEC))
 
 
-def rank_environment(assignment: Assignment) -> dict[str, str]:
+def rank_environment(assignment: Assignment, keep_network: bool = False) -> dict[str, str]:
     scratch = assignment.scratch
     defaults = {
         # torch asks getpass for a name, which fails for a uid that has no passwd entry.
@@ -51,11 +52,16 @@ def rank_environment(assignment: Assignment) -> dict[str, str]:
         # Empty caches: a kernel from an earlier run would hide a broken compiler.
         "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor",
         "TRITON_CACHE_DIR": f"{scratch}/triton",
+        "PYTORCH_KERNEL_CACHE_PATH": scratch,
         # Only NCCL's log says which transport it chose.
         "NCCL_DEBUG": "INFO",
         "NCCL_DEBUG_SUBSYS": "INIT,NET,ENV",
         "NCCL_DEBUG_FILE": str(assignment.nccl_log),
     }
+    if assignment.shares_gpu:
+        env |= shared_gpu_settings(assignment)
+    if network.is_loopback(assignment.lead_address) and not keep_network:
+        env |= local_settings()
     if assignment.device == "cpu":
         # Where torch sees a GPU, it adds NCCL to the gloo group of a device mesh.
         env["CUDA_VISIBLE_DEVICES"] = ""

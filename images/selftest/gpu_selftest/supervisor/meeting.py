@@ -50,7 +50,7 @@ def host(task: Task, deadline: float) -> list[Member]:
         who = f"node {name_ranks(missing)}" if task.local_rank is None else name_ranks(missing)
         raise Failure(Rule.RANK_DESYNC_TIMEOUT, f"{who} never reached rank 0", missing=missing) from None
     except (OSError, RuntimeError) as error:
-        raise Failure(Rule.SELFTEST_ERROR, f"rank 0 cannot listen on port {task.port}: {error}") from None
+        raise Failure(Rule.PORT_IN_USE, f"rank 0 cannot listen on port {task.port}: {error}") from None
     return [members[index] for index in sorted(members)]
 
 

@@ -17,6 +17,7 @@ from gpu_selftest.catalogue import BY_NAME
 from gpu_selftest.channel import Channel
 from gpu_selftest.options import Options
 from gpu_selftest.rank.assignment import Assignment
+from gpu_selftest.report import describe_exit
 from gpu_selftest.rules import Failure, Rule
 from gpu_selftest.supervisor.environment import rank_environment
 
@@ -45,6 +46,7 @@ class RankProcess:
 
     def __init__(self, assignment: Assignment, options: Options, coordinator: Channel) -> None:
         self.number = assignment.rank
+        self._assignment = assignment
         self._stack_file = assignment.stack_file
         self._ended = threading.Event()
         Path(assignment.scratch).mkdir()
@@ -53,7 +55,7 @@ class RankProcess:
         with theirs:
             self._process = subprocess.Popen(
                 _python(f"from gpu_selftest.rank.main import main; main({theirs.fileno()})"),
-                env=rank_environment(assignment),
+                env=rank_environment(assignment, options.keep_network),
                 stdin=subprocess.PIPE,  # Never written: the rank's guard waits for it to close.
                 stdout=sys.stderr,  # stdout is for the result alone.
                 pass_fds=[theirs.fileno(), *_mpi_descriptors()],
@@ -68,13 +70,17 @@ class RankProcess:
         self._process.send_signal(signal.SIGUSR1)
 
     def read_stack(self, deadline: float) -> str:
-        """What faulthandler wrote, on request or in a crash. Empty for a process that cannot run."""
+        """What faulthandler wrote, on request or in a crash. Empty for a process that cannot run.
+
+        What a command of the rank last printed comes before it, since the stack shows only that the rank waits.
+        """
         stack = ""
         while True:
             earlier, stack = stack, self._stack_file.read_text(errors="replace")
             is_whole = stack and stack == earlier
             if is_whole or self._ended.is_set() or time.monotonic() > deadline:
-                return stack
+                output = self._assignment.last_output()
+                return f"{output}\n\n{stack}" if stack and output else stack
             time.sleep(_POLL_SECONDS)
 
     def kill(self) -> None:
@@ -92,15 +98,8 @@ class RankProcess:
 
     def _report_exit(self, coordinator: Channel) -> None:
         status = self._process.wait()
-        coordinator.send("died", rank=self.number, how=_describe_exit(status))
+        coordinator.send("died", rank=self.number, how=describe_exit(status))
         self._ended.set()
-
-
-def _describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    names = {number.value: number.name for number in signal.Signals}
-    return f"was killed by {names.get(-status, f'signal {-status}')}"
 
 
 def _mpi_descriptors() -> list[int]:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from gpu_selftest import network
 from gpu_selftest.channel import Channel
 from gpu_selftest.launchers import Task
 from gpu_selftest.options import Options
@@ -17,6 +18,7 @@ from gpu_selftest.rules import Failure, Rule
 from gpu_selftest.supervisor import meeting
 from gpu_selftest.supervisor.agent import Agent
 from gpu_selftest.supervisor.coordinator import Coordinator, uncoordinated
+from gpu_selftest.supervisor.local_network import settings_set_aside
 from gpu_selftest.supervisor.process import count_gpus
 from gpu_selftest.supervisor.team import Team
 
@@ -24,16 +26,16 @@ from gpu_selftest.supervisor.team import Team
 _REPORT_SECONDS = 30.0
 
 
-def run_task(task: Task, options: Options, publish: Callable[[Result], None]) -> bool:
-    """Whether the test passed. Task 0 publishes the result; the others only if they lose task 0."""
+def run_task(task: Task, options: Options, publish: Callable[[Result], None]) -> int:
+    """Returns the exit status. Task 0 publishes the result; the others only if they lose task 0."""
     started = time.monotonic()
     deadline = started + options.deadline
     device: Device = "cpu" if options.cpu else "cuda"
 
-    def conclude(runs: list[Run]) -> bool:
+    def conclude(runs: list[Run]) -> int:
         result = Result(task.started_by, time.monotonic() - started, runs)
         publish(result)
-        return result.passed
+        return result.exit_status
 
     _on_signal(_give_up)
     try:
@@ -52,14 +54,17 @@ def run_task(task: Task, options: Options, publish: Callable[[Result], None]) ->
     serving = threading.Thread(target=agent.serve, args=(deadline + _REPORT_SECONDS,))
     serving.start()
     team = Team([meeting.Member(0, Channel(ours), socket.gethostname(), ranks), *followers])
-    verdict = False
+    status = 1
     try:
-        verdict = conclude(Coordinator(team, options.checks, deadline).run(device))
+        runs = Coordinator(team, options.checks, deadline).run(device)
+        if network.is_loopback(team.lead_address) and not options.keep_network and (names := settings_set_aside()):
+            runs[0].notes.append(f"all ranks are on one machine, so {', '.join(names)} did not apply")
+        status = conclude(runs)
     finally:
         # Only now may the others exit: a launcher kills every task as soon as one has failed.
-        team.send("verdict", passed=verdict)
+        team.send("verdict", status=status)
         serving.join()
-    return verdict
+    return status
 
 
 def _ranks_to_start(task: Task, options: Options, deadline: float) -> int:

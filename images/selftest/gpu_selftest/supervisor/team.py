@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from gpu_selftest import network
@@ -22,6 +23,7 @@ class Team:
         for member in members:
             threading.Thread(target=self._listen, args=(member,), daemon=True).start()
 
+    @cached_property
     def lead_address(self) -> str:
         """An address of task 0 that other nodes have reached, which its host name need not give."""
         addresses = (network.own_address(member.channel.socket) for member in self.members[1:])
