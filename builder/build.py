@@ -20,6 +20,7 @@ from builder.oci.image import Image
 from builder.oci.layout import LocalStore
 from builder.oci.reference import Reference
 from builder.rules.hardware import Node
+from builder.staleness import recipe_hashes
 from builder.transports import open_store, write_image
 from builder.wheels.lockfile import Lock
 
@@ -44,6 +45,8 @@ class Builder:
         begin_build(self.matrix.workspace, cell)
         require_sources(recipe := recipe_of(cell))
         bench, lock = self._locked(recipe)
+        # A file that changes during the build must leave the candidate stale, so these are taken first.
+        hashes = recipe_hashes(bench.recipe)
         progress.say(f"Building {cell.name}")
         home = self._staging() if self.stage else Reference("oci", str(LocalStore().root))
         copy = home if self.stage else output
@@ -56,7 +59,7 @@ class Builder:
             stage_candidate(image, home)
         save_candidate(
             self.matrix.workspace,
-            Candidate(cell=cell.name, digest=image.digest, lock_hash=lock.hash, location=str(home)),
+            Candidate(cell=cell.name, digest=image.digest, lock_hash=lock.hash, location=str(home), recipe=hashes),
         )
         return Built(image, write_image(image, output) if output else home.at(image.digest))
 

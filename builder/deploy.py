@@ -11,14 +11,16 @@ from builder.jobs.images import FORMAT_OF, file_name, name_for_nodes, pulls_from
 from builder.jobs.job import Job
 from builder.jobs.kubernetes import kubernetes_file
 from builder.jobs.slurm import slurm_script
+from builder.judge.advice import command_for
 from builder.judge.standing import Standing
+from builder.judge.status import why_not_validated
 from builder.matrix.model import Matrix
-from builder.matrix.policy import policy_of
 from builder.matrix.pools import Pool
 from builder.oci.reference import Reference
-from builder.publish.assessment import assess, recorded_standing
+from builder.publish.assessment import current_standing
 from builder.publish.attestation import attached
-from builder.rules.policy import Policy
+from builder.publish.ledger import Ledger
+from builder.publish.veto import veto
 from builder.rules.versions import same_driver
 from builder.runners.request import Request
 from builder.transports import open_store
@@ -63,9 +65,8 @@ def deploy_image(
         )
     subject = named_subject(matrix, image, pool.arch).with_manifest()
     home = _home(matrix, subject)
-    standing = _standing(matrix.workspace, policy_of(matrix), subject, home)
-    if gaps := _gaps(standing, subject, pool, training.driver):
-        complaint = "\n  ".join([f"{image} is not validated for {pool.name}.", *gaps])
+    standing = _standing(matrix, subject, home)
+    if complaint := _complaint(standing, image, pool, training.driver):
         if not allow_unvalidated:
             raise CheckFailed(f"{complaint}\nTo deploy it regardless, pass --allow-unvalidated.")
         progress.warn(complaint)
@@ -87,7 +88,7 @@ def deploy_image(
     )
     source = _source(matrix.workspace, subject, home, pool)
     text = kubernetes_file(job, str(source)) if scheduler == "kubernetes" else slurm_script(job, launcher, source)
-    return Deployment(job.digest, str(source), not gaps, text)
+    return Deployment(job.digest, str(source), not complaint, text)
 
 
 def _home(matrix: Matrix, subject: Subject) -> Reference:
@@ -100,28 +101,32 @@ def _home(matrix: Matrix, subject: Subject) -> Reference:
     return subject.reference
 
 
-def _standing(workspace: Workspace, policy: Policy, subject: Subject, home: Reference) -> Standing | None:
-    """Judge the runs that are attached and those in the work folder. An image with neither has no standing."""
+def _standing(matrix: Matrix, subject: Subject, home: Reference) -> Standing | None:
+    """An image from elsewhere that has no runs has no standing, and its layers are not pulled to say so."""
     digest = subject.image.digest
-    attestations, local = attached(open_store(home), digest), local_evidence(workspace, digest)
-    if attestations:
-        return recorded_standing(policy, subject.name, digest, attestations, local)
-    return assess(workspace, policy, subject).standing if local else None
+    ledger = Ledger(attached(open_store(home), digest))
+    if not (ledger or matrix.cell_named(subject.name) or local_evidence(matrix.workspace, digest)):
+        return None
+    standing = current_standing(matrix, subject, ledger)
+    # `publish` has not let this image through, so the veto may never have been asked.
+    if not ledger and (standing.facts.veto or not standing.refusals(cpu=False)):
+        answer = veto(matrix.workspace, matrix.config.publish.veto, subject)
+        return standing.given(veto=answer, stale=standing.facts.stale)
+    return standing
 
 
-def _gaps(standing: Standing | None, subject: Subject, pool: Pool, driver: str | None) -> list[str]:
+def _complaint(standing: Standing | None, image: str, pool: Pool, driver: str | None) -> str | None:
     if standing is None:
-        return [f"It has no evidence. Run: build-images test {subject.name} --pool {pool.name}"]
-    targets = [status for status in standing.targets if status.pool == pool.name]
-    if driver:
-        targets = [it for it in targets if same_driver(it.driver, driver, exact=True)]
-    if not targets:
-        return [f"The pool has no driver {driver}."]
-    return [
-        f"{status.target} {status.state}: {status.reason}" + (f". Run: {status.command}" if status.command else "")
-        for status in targets
-        if status.state != "tested"
-    ]
+        gap = f"It has no evidence. Run: {command_for(image, ('--pool', pool.name))}"
+    elif targets := [
+        status
+        for status in standing.targets
+        if status.pool == pool.name and same_driver(status.driver, driver or status.driver, exact=True)
+    ]:
+        return why_not_validated(image, pool.name, targets)
+    else:
+        gap = f"The pool has no driver {driver}."
+    return f"{image} is not validated for {pool.name}.\n  {gap}"
 
 
 def _passed_with_other_settings(standing: Standing, pool: Pool) -> bool:

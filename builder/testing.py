@@ -16,6 +16,8 @@ from builder.matrix.policy import policy_of
 from builder.matrix.pools import Pool
 from builder.oci.image import Image
 from builder.outcomes import Outcomes, for_each
+from builder.publish.preparing import prepare_test
+from builder.rules.policy import nodes_for
 from builder.rules.spellings import Launcher
 from builder.rules.versions import same_driver
 from builder.runners.carried import emit_job
@@ -44,9 +46,9 @@ def run_trial(matrix: Matrix, image: str | None, trial: Trial) -> Outcomes[Teste
     request, chosen = _request(matrix, trial, launcher), subjects(matrix, image, pool.arch if pool else None)
     if launcher == "docker":
         with open_engine() as engine:
-            return for_each(chosen, partial(run_selftest, matrix, request=request, engine=engine))
+            return for_each(chosen, lambda it: run_selftest(matrix, prepare_test(matrix, it), request, engine))
     test = _on_cluster(matrix, launcher, request)
-    return for_each(chosen, lambda subject: _for(subject, matrix, test).run(subject, partial(_export, test)))
+    return for_each(chosen, lambda it: _for(it, matrix, test).run(prepare_test(matrix, it), partial(_export, test)))
 
 
 def emit_trial(matrix: Matrix, image: str | None, trial: Trial, folder: Path) -> str:
@@ -59,7 +61,9 @@ def emit_trial(matrix: Matrix, image: str | None, trial: Trial, folder: Path) ->
     test = _on_cluster(matrix, launcher, request)
     if len(chosen) > 1:
         raise InputError(f"--emit-job takes one image, and there are {len(chosen)} candidates. Name one.")
-    instructions = emit_job(_for(chosen[0], matrix, test), chosen[0], folder, partial(_export, test))
+    instructions = emit_job(
+        _for(chosen[0], matrix, test), prepare_test(matrix, chosen[0]), folder, partial(_export, test)
+    )
     if not trial.cpu:
         _warn_of_predicted_failures(matrix, test, chosen[0])
     return instructions
@@ -74,8 +78,7 @@ def _request(matrix: Matrix, trial: Trial, launcher: Launcher) -> Request:
 
 
 def _node_count(pool: Pool | None, launcher: Launcher, asked: int | None) -> int:
-    # On nodes with one GPU, even multi-gpu takes two of them.
-    needed = 2 if pool and (pool.level == "multi-node" or (pool.level == "multi-gpu" and pool.gpus == 1)) else 1
+    needed = nodes_for(pool.level, pool.gpus) if pool else 1
     if launcher != "docker":
         return asked or needed
     if asked and asked > 1:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from builder.audit.run import audit_image
+from builder.audit.run import Audit, audit_image
 from builder.audit.simulation import Load
 from builder.matrix.model import Matrix
 from builder.matrix.pools import Pool
@@ -82,7 +82,10 @@ def arch_for(pools: Sequence[Pool], gpu: Gpu | None) -> Arch | None:
 
 
 def report_on(image: Image, places: Sequence[AuditedNode], policy: Policy) -> AuditReport:
-    audit = audit_image(image, [place.node for place in places], policy.tables, policy.waivers)
+    return report_of(audit_image(image, [place.node for place in places], policy.tables, policy.waivers), places)
+
+
+def report_of(audit: Audit, places: Sequence[AuditedNode]) -> AuditReport:
     findings: dict[AuditedNode, list[Finding]] = {}
     for place in places:
         found = audit.on_node[place.node]

@@ -9,12 +9,14 @@ import click
 from pydantic import TypeAdapter, ValidationError
 
 from builder.audit.grouping import grouped
-from builder.audit.report import AuditedNode, AuditReport, arch_for, places_for, report_on
+from builder.audit.report import AuditedNode, AuditReport, arch_for, places_for
+from builder.auditing import audit_subject
 from builder.cli.options import arch_option, driver_option, file_option, json_option, only_option, optional_matrix
-from builder.cli.output import print_findings, print_json, print_line, print_wrapped
+from builder.cli.output import print_findings, print_json, print_line, print_table, print_wrapped
+from builder.cli.results import print_targets
 from builder.errors import did_you_mean
 from builder.evidence.subjects import Subject, subjects
-from builder.matrix.policy import policy_of
+from builder.judge.standing import Standing
 from builder.rules.hardware import find_gpu
 from builder.rules.spellings import LAUNCHERS, Dotted, Launcher
 
@@ -61,23 +63,40 @@ def command(
     """Predict an image's failures from its files, without running anything in it.
 
     IMAGE is a cell or any image; without it, every built cell is audited. The nodes are the matrix's pools,
-    unless options describe one. Exits with 1 if there is an error.
+    unless options describe one. Exits with 1 if there is an error, unless it is on a pool that the plan rules
+    out for that cell.
     """
     matrix = optional_matrix(file, only)
     model = find_gpu(gpu, matrix.tables) if gpu else None
     places = places_for(matrix, pools=pools, driver=driver, gpu=model, launcher=launcher, toolkit=toolkit, efa=efa)
     chosen = subjects(matrix, image, arch or arch_for([matrix.pool(name) for name in pools], model))
-    reports = [(subject, report_on(subject.image, places, policy_of(matrix))) for subject in chosen]
+    on_own_pools = places == places_for(matrix) and not pools
+    audits = [audit_subject(matrix, subject, places, on_own_pools=on_own_pools) for subject in chosen]
+    reports = [(audited.subject, audited.report) for audited in audits]
     if as_json:
         print_json(
-            images=[_image_json(*pair) for pair in reports],
+            images=[_image_json(it.subject, it.report) | _standing_json(it.standing) for it in audits],
             findings=[row for pair in reports for row in _findings_json(*pair)],
             loads=[row for pair in reports for row in _loads_json(*pair)],
         )
     else:
-        for pair in reports:
-            _print(*pair)
-    return int(not all(report.is_success for _, report in reports))
+        for audited in audits:
+            _print(audited.subject, audited.report)
+            if audited.standing:
+                _print_standing(audited.standing)
+    return int(not all(audited.is_success for audited in audits))
+
+
+def _print_standing(standing: Standing) -> None:
+    others = (standing.facts.veto, standing.facts.stale)
+    print_table((), (("refused", reason) for reason in others if reason), indent=2)
+    print_targets(standing.all_targets)
+
+
+def _standing_json(standing: Standing | None) -> dict[str, object]:
+    if standing is None:
+        return {"refusals": None, "targets": None}
+    return {"refusals": standing.refusals(cpu=False), "targets": [it.model_dump() for it in standing.all_targets]}
 
 
 def _print(subject: Subject, report: AuditReport) -> None:

@@ -30,6 +30,7 @@ cdi_option = click.option(
 repository_option = click.option(
     "--repository", metavar="REPOSITORY", help="Publish there instead of where matrix.toml says."
 )
+retest_option = click.option("--retest", is_flag=True, help="Also test where evidence already stands for the digest.")
 narrowing_option = click.option(
     "--allow-narrowing", is_flag=True, help="Move a tag even if it then covers fewer targets."
 )

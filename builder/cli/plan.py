@@ -1,15 +1,15 @@
 import json
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 import click
 
-from builder import github
-from builder.cli.options import driver_option, file_option, json_option, only_option, required_matrix
+from builder import github, progress
+from builder.cli.options import driver_option, file_option, json_option, only_option, required_matrix, retest_option
 from builder.cli.output import print_json, print_line, print_table, print_wrapped
 from builder.matrix.model import Matrix
 from builder.plan import Entry, Plan, make_plan
-from builder.workflow import workflow_jobs
 
 _BASES = {
     "lock": "the locked binaries",
@@ -24,15 +24,17 @@ _BASES = {
 @driver_option("Plan as if every pool had moved to this driver.")
 @click.option("--jobs", is_flag=True, help="Print the release workflow's jobs as JSON, and set them as step outputs.")
 @click.option("--cpu", is_flag=True, help="With --jobs: test on the build runners, without GPUs.")
+@retest_option
 @json_option
-def command(file: Path | None, only: tuple[str, ...], driver: str | None, jobs: bool, cpu: bool, as_json: bool) -> int:
+def command(
+    file: Path | None, only: tuple[str, ...], driver: str | None, jobs: bool, cpu: bool, retest: bool, as_json: bool
+) -> int:
     """Say which cell runs on which pool and driver, and why. Works offline."""
+    if retest and not jobs:
+        raise click.UsageError("--retest goes with --jobs.")
     matrix = required_matrix(file, only)
     if jobs:
-        listed = workflow_jobs(matrix, cpu)
-        for kind, entries in listed.items():
-            github.set_output(kind, json.dumps(entries))
-        print_json(**listed)
+        _print_jobs(matrix, cpu, retest)
         return 0
     if matrix.config.publish.tags.model_fields_set:
         # Imported here because the registry client is slow to load.
@@ -51,6 +53,27 @@ def command(file: Path | None, only: tuple[str, ...], driver: str | None, jobs: 
         print_table(("CELL",), ((cell.name,) for cell in matrix.cells))
         print_line(f"\n{matrix.path} has no pools. Add one (`build-images probe` writes it), or pass --driver.")
     return 0
+
+
+def _print_jobs(matrix: Matrix, cpu: bool, retest: bool) -> None:
+    # Imported here because the registry client is slow to load.
+    from builder.workflow import plan_jobs
+
+    plan = plan_jobs(matrix, cpu, retest)
+    for kind, entries in plan.jobs.items():
+        github.set_output(kind, json.dumps(entries))
+    for spared in plan.spared:
+        progress.say(f"{spared.cell} needs no test on {spared.place}, since run {spared.run} stands: {spared.reason}")
+    candidates = [
+        {
+            "name": name,
+            "digest": standing.facts.digest,
+            "refusals": standing.refusals(cpu),
+            "targets": [status.model_dump() for status in standing.all_targets],
+        }
+        for name, standing in plan.standings.items()
+    ]
+    print_json(**plan.jobs, spared=list(map(asdict, plan.spared)), candidates=candidates)
 
 
 def _json(entry: Entry) -> dict[str, object]:

@@ -29,6 +29,7 @@ from builder.runners.request import Request
 @options.repository_option
 @options.narrowing_option
 @options.locked_option
+@options.retest_option
 @options.json_option
 def command(
     file: Path | None,
@@ -39,6 +40,7 @@ def command(
     repository: str | None,
     allow_narrowing: bool,
     locked: bool,
+    retest: bool,
     as_json: bool,
 ) -> int:
     """Lock, build, audit, test and publish each cell on this machine."""
@@ -46,7 +48,8 @@ def command(
     publisher = Publisher(matrix, options.destination(matrix, repository), cpu, allow_narrowing=allow_narrowing)
     request = Request(matrix.config.selftest, cpu, gpus=gpus, cdi_devices=cdi)
     with open_engine() as engine:
-        outcomes = for_each(matrix.cells, Releaser(Builder(matrix, engine, locked), publisher, request).release)
+        releaser = Releaser(Builder(matrix, engine, locked), publisher, request, retest)
+        outcomes = for_each(matrix.cells, releaser.release)
     if as_json:
         print_json(images=[_json(*item) for item in outcomes.results.items()], errors=outcomes.errors_as_json())
     else:
@@ -60,6 +63,7 @@ def _json(name: str, released: Released) -> dict[str, object]:
         "findings": [finding.model_dump() for finding in released.findings],
         "run": released.tested and tested_json(name, released.tested),
         "not_tested": released.not_tested,
+        "run_reused": released.is_reused,
     }
 
 
@@ -71,6 +75,8 @@ def _print(name: str, released: Released, cpu: bool) -> None:
     if released.tested and released.tested.evidence.passed:
         print_remarks(released.tested)
     print_findings((finding for finding in released.findings if finding.severity != "info"), indent=2)
+    if released.is_reused and released.tested:
+        print_line(f"  Not tested again, because run {released.tested.evidence.id} stands. --retest tests regardless.")
     if released.not_tested:
         print_line(f"  Not tested, because {released.not_tested}.")
     elif cpu:

@@ -2,12 +2,15 @@
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from builder import github
 from builder.cli.output import print_findings, print_line, print_table, print_wrapped, program_name
 from builder.explain import explain_text
+from builder.judge.advice import Remedy
 from builder.judge.status import TargetStatus
-from builder.publish.publisher import Move, Publication
+from builder.publish.moves import Move
+from builder.publish.publisher import Publication
 from builder.rules.findings import Finding
 from builder.runners.selftest import Tested
 
@@ -63,6 +66,7 @@ def publication_json(name: str, publication: Publication) -> dict[str, object]:
         "digest": publication.image.digest,
         "refusals": publication.refusals,
         "failed_runs": [run.id for run in publication.failed_runs],
+        "remedies": list(map(asdict, publication.remedies)),
         "tags": [
             {
                 "tag": move.tag.name,
@@ -70,6 +74,7 @@ def publication_json(name: str, publication: Publication) -> dict[str, object]:
                 "action": move.action,
                 "previous": move.previous,
                 "reason": move.reason,
+                "warning": move.warning,
             }
             for move in publication.moves
         ],
@@ -82,13 +87,15 @@ def print_publication(name: str, publication: Publication, dry_run: bool = False
     words = _PLANNED if dry_run else _DONE
     rows = [("refused", refusal) for refusal in publication.refusals]
     rows += [(words[move.action], _describe(move, publication)) for move in publication.moves]
+    rows += [("warning", f"{move.tag.name}: {move.warning}") for move in publication.moves if move.warning]
     rows += [("tested", publication.run.describe())] if publication.run else []
-    rows += [("failed", f"{run.describe()}: {run.shortfalls[0]}") for run in publication.failed_runs]
+    rows += [("failed", run.describe_failure()) for run in publication.failed_runs]
     print_table((), rows, indent=2)
     print_targets(publication.targets)
+    print_remedies(publication.remedies)
     for word, text in rows:
-        if word in ("refused", "failed"):
-            github.annotate("error", f"{name}: {word}: {text}")
+        if word in ("refused", "failed", "warning"):
+            github.annotate("warning" if word == "warning" else "error", f"{name}: {word}: {text}")
     github.add_table(
         name,
         ("State", "Detail"),
@@ -104,6 +111,13 @@ def print_targets(targets: Sequence[TargetStatus]) -> None:
         print_line("  To validate the rest, run these and publish again:")
         for command in commands:
             print_line(f"    {command}")
+
+
+def print_remedies(remedies: Sequence[Remedy]) -> None:
+    for remedy in remedies:
+        failures = f"{len(remedy.runs)} failures" if len(remedy.runs) > 1 else f"failure {remedy.runs[0]}"
+        print_line(f"  To clear {failures}, pass {remedy.needs}:")
+        print_line(f"    {remedy.command}")
 
 
 def print_how_to_run(publication: Publication, cpu: bool) -> None:

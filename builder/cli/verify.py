@@ -1,13 +1,17 @@
+from dataclasses import asdict
 from pathlib import Path
 
 import click
 
 from builder.cli.options import driver_option, file_option, json_option, optional_matrix
 from builder.cli.output import print_findings, print_json, print_line, print_table
-from builder.cli.results import print_targets
+from builder.cli.results import print_remedies, print_targets
 from builder.errors import CheckFailed
 from builder.judge.outlook import Outlook
+from builder.judge.throughput import describe_throughput, throughputs
+from builder.matrix.model import Matrix
 from builder.oci.reference import parse_reference
+from builder.publish.assessment import has_settings
 from builder.publish.questions import Survey, ask
 from builder.publish.verify import Verification
 from builder.rules.hardware import Node, find_gpu
@@ -45,14 +49,13 @@ def command(
     answer = ask(matrix, reference, pool, node, signature)
     if isinstance(answer, Survey):
         _print_survey(answer, driver, as_json)
-        return int(not answer.is_success)
-    if as_json:
+    elif as_json:
         print_json(**_json(answer.verification, answer.outlook), validated=answer.is_validated)
     else:
-        _print(answer.verification, answer.outlook)
+        _print(answer.verification, answer.outlook, matrix)
     if complaint := answer.complaint(image):
         raise CheckFailed(complaint)
-    return int(not answer.is_success)
+    return 0
 
 
 def _print_survey(survey: Survey, driver: str | None, as_json: bool) -> None:
@@ -69,13 +72,16 @@ def _json(found: Verification, outlook: Outlook | None) -> dict[str, object]:
         "signature_checked": found.signature_checked,
         "passes": [run.to_json() for run in found.history.passes],
         "failures": [run.to_json() for run in found.history.failures],
-        "findings": [finding.model_dump() for finding in found.attestation.findings],
+        "findings": [finding.model_dump() for finding in found.standing.findings],
         "targets": [status.model_dump() for status in found.targets],
+        "refusals": found.standing.refusals(cpu=False),
+        "remedies": list(map(asdict, found.standing.remedies)),
+        "throughput": [figure.model_dump() for figure in throughputs(found.history)],
         "outlook": outlook and {"state": outlook.state, "reason": outlook.reason},
     }
 
 
-def _print(found: Verification, outlook: Outlook | None) -> None:
+def _print(found: Verification, outlook: Outlook | None, matrix: Matrix) -> None:
     print_line(str(found.image), bold=True)
     rows = [
         (
@@ -85,12 +91,17 @@ def _print(found: Verification, outlook: Outlook | None) -> None:
             else "not checked; whoever can push could have written this",
         )
     ]
+    rows.append(("judged by", str(matrix.path) if has_settings(matrix) else "the settings that it was published under"))
     if stack := found.attestation.stack:
         compat = f", cuda-compat {stack.compat.version}" if stack.compat else ""
         rows.append(("holds", f"torch {stack.torch}, CUDA {stack.cuda}, NCCL {stack.nccl or 'unknown'}{compat}"))
     rows += [("tested", run.describe()) for run in found.history.passes]
-    rows += [("failed", f"{run.describe()}: {run.shortfalls[0]}") for run in found.history.failures]
+    rows += [("throughput", describe_throughput(figure)) for figure in throughputs(found.history)]
+    rows += [("not counted", f"{run.describe()}: {reason}") for run, reason in found.history.refused]
+    rows += [("failed", run.describe_failure()) for run in found.history.failures]
+    rows += [("refused", reason) for reason in (found.standing.facts.veto,) if reason]
     rows += [(outlook.state, f"on the node you name: {outlook.reason}")] if outlook else []
     print_table((), rows, indent=2)
-    print_findings(found.attestation.findings, indent=2)
+    print_findings(found.standing.findings, indent=2)
     print_targets(found.targets)
+    print_remedies(found.standing.remedies)

@@ -17,11 +17,15 @@ from builder.workspace import Workspace
 
 
 class Candidate(Document):
+    OMITTED_WHEN_EMPTY = ("recipe",)
+
     cell: str
     digest: Digest
     lock_hash: str
     # The store that holds it: the cache's own, or the staging repository.
     location: str
+    # This has a hash for each setting that it was built from. Release 0.1.0 stored none.
+    recipe: dict[str, str] = {}
 
 
 def begin_build(workspace: Workspace, cell: Cell) -> None:

@@ -1,16 +1,23 @@
 """Evidence: one self-test run on one exact image."""
 
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
 from pydantic import AwareDatetime
 
 from builder.documents import Document
-from builder.evidence.result import Result
+from builder.evidence.result import Rank, Result
 from builder.hashing import fingerprint
 from builder.oci.manifest import Digest
 from builder.rules.findings import Finding, catalogue, finding
+from builder.rules.hardware import Gpu
 from builder.rules.spellings import Launcher
 
 
 class Evidence(Document):
+    OMITTED_WHEN_EMPTY = ("follows", "aimed_at_gpu", "asked_gpus")
+
     digest: Digest
     # How the runner knows that this digest is what ran. A container cannot see its own.
     identified_by: str
@@ -32,8 +39,20 @@ class Evidence(Document):
     result: Result | None = None
     # What went wrong apart from the checks: a deadline, an exit code, no result at all.
     failure: str | None = None
+    # These are the ids of the latest runs that were known when this one was made. They order runs without a clock.
+    follows: tuple[str, ...] = ()
+    # A failure that saw no GPU records the pool's model, and the least number of GPUs that it was given.
+    aimed_at_gpu: Gpu | None = None
+    asked_gpus: int | None = None
 
-    @property
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> "Evidence":
+        copy = super().model_copy(update=update, deep=deep)
+        # pydantic would copy the cached values too.
+        for name in ("id", "passed"):
+            vars(copy).pop(name, None)
+        return copy
+
+    @cached_property
     def id(self) -> str:
         return fingerprint(self.to_json())[:12]
 
@@ -51,9 +70,21 @@ class Evidence(Document):
             lacking = ["your own checks did not run"]
         return [self.failure, *lacking] if self.failure else lacking
 
-    @property
+    @cached_property
     def passed(self) -> bool:
         return not self.shortfalls
+
+    @property
+    def ranks(self) -> tuple[Rank, ...]:
+        return self.result.ranks if self.result else ()
+
+    @property
+    def gpus(self) -> int:
+        """Ranks that share a GPU are one GPU. A rank that saw none is taken to have had its own."""
+        if self.on_cpu:
+            return 0
+        seen = {rank.gpu.uuid if rank.gpu else rank.rank for rank in self.ranks}
+        return self.asked_gpus or len(seen) or self.nodes
 
     @property
     def hardware(self) -> frozenset[tuple[str, str]]:
@@ -72,6 +103,9 @@ class Evidence(Document):
         where = "the CPU" if self.on_cpu else hardware or "no GPU that it could see"
         where = f"{'sharing one' if self.result and self.result.shares_gpu else 'on'} {where}"
         return f"{ranks} rank{'s' * (ranks != 1)} {where}, under {self.launcher}, {self.finished:%Y-%m-%d %H:%M} UTC"
+
+    def describe_failure(self) -> str:
+        return f"{self.describe()}: {self.shortfalls[0]}"
 
     def findings(self) -> list[Finding]:
         """The failed checks, with the catalogue's owners and fixes."""

@@ -3,12 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from builder.evidence.record import Evidence
-from builder.judge.facts import has_compat
-from builder.judge.prediction import predict
+from builder.judge.prediction import predict, why_ruled_out
 from builder.judge.standing import Standing
-from builder.rules.hardware import Node, is_same_model
-from builder.rules.tables import Tables
+from builder.rules.hardware import Node
 from builder.rules.versions import same_driver
 
 
@@ -20,27 +17,27 @@ class Outlook:
     reason: str
 
 
-def outlook_on(node: Node, standing: Standing, tables: Tables) -> Outlook:
-    def is_its_driver(driver: str | None) -> bool:
-        return same_driver(node.driver or "", driver or "", exact=has_compat(standing.stack))
-
-    def had_a_rank_on_it(run: Evidence) -> bool:
-        return any(
-            rank.gpu
-            and is_its_driver(rank.driver)
-            and (node.gpu is None or is_same_model(node.gpu, rank.gpu.name, rank.gpu.capability, tables))
-            for rank in (run.result.ranks if run.result else ())
-        )
-
-    if standing.errors:
-        return Outlook("breaks", standing.errors[0].message)
-    verdict = predict(standing.stack, node, tables)
-    if verdict.rules_out:
-        return Outlook("breaks", verdict.reason)
-    for status in standing.all_targets:
-        is_its_gpu = node.gpu is None or node.gpu.capability == status.capability
-        if status.state in ("blocked", "failed") and is_its_gpu and is_its_driver(status.driver):
-            return Outlook("breaks", f"on {status.target}: {status.reason}")
-    if run := next(filter(had_a_rank_on_it, (*standing.history.failures, *standing.history.passes)), None):
-        return Outlook("tested", run.describe()) if run.passed else Outlook("breaks", f"failed: {run.describe()}")
-    return Outlook("unknown" if verdict.outcome == "unknown" else "predicted", f"{verdict.outcome}: {verdict.reason}")
+def outlook_on(node: Node, standing: Standing) -> Outlook:
+    stack, policy, driver = standing.facts.stack, standing.policy, standing.driver_of(node)
+    if standing.bars:
+        return Outlook("breaks", standing.errors[0].message if standing.errors else standing.bars[0])
+    if reason := why_ruled_out(stack, node, policy, standing.today):
+        return Outlook("breaks", reason)
+    nearby = [
+        status
+        for status in standing.all_targets
+        if (node.gpu is None or node.gpu.capability == status.capability)
+        and same_driver(driver, status.driver, exact=True)
+    ]
+    # The audit sees only a GPU's capability, whereas a failure belongs to its model.
+    if blocked := next((status for status in nearby if status.state == "blocked"), None):
+        return Outlook("breaks", f"on {blocked.target}: {blocked.reason}")
+    if failures := standing.failures_on(node.gpu, driver):
+        reason = failures[0].run.describe_failure()
+        where = next((f"on {status.target}" for status in nearby if status.reason == reason), "failed")
+        return Outlook("breaks", f"{where}: {reason}")
+    if passes := standing.passes_on(node):
+        return Outlook("tested", passes[0].describe())
+    verdict = predict(stack, node, policy.tables)
+    is_unknown = verdict.outcome == "unknown" or verdict.rules_out
+    return Outlook("unknown" if is_unknown else "predicted", f"{verdict.outcome}: {verdict.reason}")

@@ -1,6 +1,10 @@
 """What the tables say of an image on a node, before anything has run there."""
 
+from datetime import date
+
+from builder.judge.waivers import is_waived
 from builder.rules.hardware import Node
+from builder.rules.policy import Policy
 from builder.rules.tables import Tables
 from builder.rules.verdict import Stack, Verdict, judge, judge_driver
 
@@ -12,7 +16,12 @@ def predict(stack: Stack | None, node: Node, tables: Tables) -> Verdict:
     return judge(stack, node, tables) if node.gpu else judge_driver(stack.cuda, stack.compat, node, tables)
 
 
-def why_not_to_test(stack: Stack | None, node: Node, tables: Tables) -> str | None:
-    """Why a test on this node would be wasted, or None if it is worth its GPUs."""
-    verdict = predict(stack, node, tables)
-    return verdict.reason if verdict.rules_out else None
+def why_ruled_out(stack: Stack | None, node: Node, policy: Policy, today: date) -> str | None:
+    """Why the image cannot run on this node, unless that is waived."""
+    if stack is None:
+        return None
+    # A prediction names only the worst fault, and a waiver of that one must not hide the driver's.
+    for verdict in (predict(stack, node, policy.tables), judge_driver(stack.cuda, stack.compat, node, policy.tables)):
+        if verdict.rules_out and not is_waived(verdict.rule, policy.waivers, today):
+            return verdict.reason
+    return None

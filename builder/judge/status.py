@@ -26,8 +26,16 @@ class TargetStatus(Record):
     def target(self) -> str:
         return f"{self.pool}@{self.driver}"
 
+    def describe(self) -> str:
+        return f"{self.target} {self.state}: {self.reason}" + (f". Run: {self.command}" if self.command else "")
+
 
 def complete_pools(statuses: Sequence[TargetStatus]) -> list[str]:
     """The pools whose every target is tested."""
     pools = dict.fromkeys(status.pool for status in statuses)
     return [pool for pool in pools if all(status.state == "tested" for status in statuses if status.pool == pool)]
+
+
+def why_not_validated(image: str, pool: str, statuses: Sequence[TargetStatus]) -> str | None:
+    gaps = [status.describe() for status in statuses if status.pool == pool and status.state != "tested"]
+    return "\n  ".join([f"{image} is not validated for {pool}.", *gaps]) if gaps else None

@@ -5,15 +5,20 @@ from builder.matrix.config import SelftestSection
 from builder.matrix.model import Matrix
 from builder.matrix.pools import Target
 from builder.rules.policy import Place, Policy
+from builder.rules.suites import MINIMUM_SUITE_VERSION
 
 
-def policy_of(matrix: Matrix) -> Policy:
+def policy_of(matrix: Matrix, cell_name: str | None = None) -> Policy:
+    """With a cell's name, the checks are those of its block."""
+    selftest = matrix.selftest_for(cell_name)
     return Policy(
         tables=matrix.tables,
         places_by_branch=tuple(map(_place, matrix.targets(compat=False))),
         places_by_version=tuple(map(_place, matrix.targets(compat=True))),
         waivers=matrix.config.waivers,
-        user_checks=user_checks_of(matrix.config.selftest),
+        user_checks=user_checks_of(selftest),
+        min_suite=selftest.min_suite or MINIMUM_SUITE_VERSION,
+        max_slowdown=selftest.max_slowdown,
     )
 
 
@@ -35,4 +40,5 @@ def _place(target: Target) -> Place:
         needs_efa=settings.efa and pool.level == "multi-node",
         accepts_docker=settings.accept_docker,
         min_bandwidth=settings.min_bandwidth,
+        gpus=pool.gpus,
     )

@@ -24,9 +24,10 @@ class Pool:
     @property
     def level(self) -> Level:
         """The lowest level at which a run counts for this pool."""
-        if self.settings.require:
-            return self.settings.require
-        return "multi-node" if self.settings.efa else "multi-gpu" if self.gpus > 1 else "gpu"
+        usual: Level = "multi-node" if self.settings.efa else "multi-gpu" if self.gpus > 1 else "gpu"
+        level = self.settings.require or usual
+        # One GPU has no bandwidth to measure.
+        return "multi-gpu" if level == "gpu" and self.settings.min_bandwidth else level
 
     @property
     def job_settings(self) -> str:
@@ -77,7 +78,7 @@ def resolve_pool(name: str, settings: PoolSection, tables: Tables) -> Pool:
             # A user's own instance type can have a GPU that the tables lack.
             with suppress(InputError):
                 own_gpu = find_gpu(family.gpu, tables)
-        elif not gpu:
+        elif not (gpu and gpus):
             known = (f"{prefix}.{size}" for prefix, row in tables.instances.items() for size in row.gpus)
             raise InputError(
                 f"pools.{name}.instance: '{settings.instance}' is not a known instance type. "
@@ -85,6 +86,11 @@ def resolve_pool(name: str, settings: PoolSection, tables: Tables) -> Pool:
             )
     if settings.efa and not efa_interfaces:
         raise InputError(f"pools.{name}.efa: {settings.instance} has no EFA interface.")
+    if settings.min_bandwidth and gpus == 1 and settings.launcher == "docker":
+        raise InputError(
+            f"pools.{name}.min_bandwidth: bandwidth takes two GPUs, and Docker tests one node with one. "
+            "Remove the key, or set the launcher to the pool's scheduler."
+        )
     try:
         model = find_gpu(gpu or "", tables, settings.capability)
     except InputError as error:

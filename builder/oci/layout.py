@@ -19,6 +19,7 @@ class Layout(Store):
     def __init__(self, root: Path) -> None:
         self.root = root
         self._blobs = root / "blobs" / "sha256"
+        self._tagged: tuple[object, dict[str, Descriptor]] = None, {}
 
     def __str__(self) -> str:
         return f"oci:{self.root}"
@@ -62,7 +63,7 @@ class Layout(Store):
             if not path.is_file():
                 return None
             return self.read_whole(Descriptor(media_type=MANIFEST, digest=tag_or_digest, size=path.stat().st_size))
-        entry = next((entry for entry in self.entries() if _tag_of(entry) == tag_or_digest), None)
+        entry = self._by_tag().get(tag_or_digest)
         return self.read_whole(entry) if entry else None
 
     def put_manifest(self, content: bytes, tag: str | None = None) -> None:
@@ -74,9 +75,10 @@ class Layout(Store):
                 entries.append(entry.model_copy(update={"annotations": {_TAG_ANNOTATION: tag}}))
             write_atomically(self.root / "oci-layout", LAYOUT_MARKER)
             write_atomically(self.root / "index.json", Index(manifests=tuple(entries)).to_bytes())
+            self._tagged = None, {}
 
     def tags(self) -> list[str]:
-        return sorted(filter(None, map(_tag_of, self.entries())))
+        return sorted(filter(None, self._by_tag()))
 
     def entries(self) -> list[Descriptor]:
         path = self.root / "index.json"
@@ -91,6 +93,15 @@ class Layout(Store):
             tags = ", ".join(tag for tag in self.tags() if not is_attachment_tag(tag))
             raise InputError(f"{self} holds several images. Name one as {self}:TAG, from: {tags}.")
         return next(iter(images.values()))
+
+    def _by_tag(self) -> dict[str, Descriptor]:
+        """The index is parsed again only once it has been replaced, since a caller may look up thousands of tags."""
+        path = self.root / "index.json"
+        status = path.stat() if path.is_file() else None
+        version = status and (status.st_ino, status.st_mtime_ns, status.st_size)
+        if version != self._tagged[0]:
+            self._tagged = version, {_tag_of(entry): entry for entry in reversed(self.entries())}
+        return self._tagged[1]
 
     def _link(self, blob: Descriptor, source: "Layout") -> bool:
         with partial_file(self._blobs) as partial:

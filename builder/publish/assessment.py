@@ -1,69 +1,153 @@
-"""Gather an image's facts and runs, and put them before the judge. No other module calls it.
+"""Gather an image's facts, runs and policy, and put them before the judge. No other module calls it.
 
 The facts come from the image's files, from its attachments, or for a cell that is not built from the plan.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import date
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
 
+from builder import labels, progress
 from builder.audit import Audit, audit_image
+from builder.errors import InputError
+from builder.evidence.candidates import has_candidate
 from builder.evidence.folder import local_evidence
 from builder.evidence.record import Evidence
 from builder.evidence.subjects import Subject
-from builder.judge.facts import AuditFindings, Conclusions, Facts, NodeFindings
+from builder.judge.facts import AuditFindings, Facts, NodeFindings
 from builder.judge.standing import Standing, standing_of
-from builder.publish.attestation import Attestation, evidence_in
+from builder.matrix.cells import Cell
+from builder.matrix.model import Matrix
+from builder.matrix.policy import policy_of
+from builder.plan import known_stack
+from builder.publish.ledger import Ledger
+from builder.publish.veto import remembered_veto
+from builder.rules.hardware import Node, find_gpu
 from builder.rules.policy import Policy
 from builder.rules.verdict import Stack
-from builder.workspace import Workspace
 
 
 @dataclass(frozen=True)
 class Assessment:
     """An image that was judged from its files, with all that went into the answer."""
 
-    # No waiver has been applied to this audit, and `findings` holds what it found in the form that is stored.
+    # No waiver has been applied to this audit.
     audit: Audit
-    findings: AuditFindings
+    # This is the cell whose block's checks were applied, if any.
+    cell: str | None
     evidence: tuple[Evidence, ...]
     standing: Standing
 
 
-def assess(
-    workspace: Workspace, policy: Policy, subject: Subject, attestations: Sequence[Attestation] = ()
-) -> Assessment:
+def assess(matrix: Matrix, subject: Subject, ledger: Ledger, more_nodes: Sequence[Node] = ()) -> Assessment:
     """Audit the image, and merge the work folder's evidence with what is already attached to it."""
-    digest, audit = subject.image.digest, audit_image(subject.image, policy.nodes, policy.tables)
+    image = subject.image
+    # The runners choose a block's checks by the same label. It can only add checks, so it needs no trust.
+    cell = subject.name if matrix.cell_named(subject.name) else image.config.labels.get(labels.CELL)
+    cell = cell or (ledger.cell if ledger else None)
+    policy, runs = policy_for(matrix, cell, ledger), _runs(matrix, image.digest, ledger)
+    nodes = dict.fromkeys([*policy.nodes, *more_nodes, *_nodes_that_passed(runs, image.config.architecture, policy)])
+    audit = audit_image(image, list(nodes), policy.tables)
     on_nodes = (NodeFindings(node=node, findings=tuple(found)) for node, found in audit.on_node.items())
     findings = AuditFindings(everywhere=tuple(audit.everywhere), on_nodes=tuple(on_nodes))
-    facts = Facts(subject.name, digest, audit.stack, findings, _conclusions(attestations))
-    runs = _runs(attestations, local_evidence(workspace, digest))
-    return Assessment(audit, findings, runs, _judged(facts, runs, policy))
+    facts = _facts(matrix, subject.name, image.digest, audit.stack, findings, ledger)
+    return Assessment(audit, cell, runs, standing_of(facts, runs, policy, now()))
 
 
-def recorded_standing(
-    policy: Policy, name: str, digest: str, attestations: Sequence[Attestation], local: Sequence[Evidence] = ()
-) -> Standing:
-    """Judge a published image without reading a layer. `local` adds runs that may not be attached yet."""
-    facts = Facts(name, digest, attestations[-1].stack, earlier=_conclusions(attestations))
-    return _judged(facts, _runs(attestations, local), policy)
+def recorded_standing(matrix: Matrix, name: str, digest: str, ledger: Ledger, *, local_runs: bool = True) -> Standing:
+    """Judge a published image without reading a layer. `local_runs` adds those of the work folder."""
+    facts = _facts(matrix, name, digest, ledger.latest.stack, ledger.audit, ledger)
+    facts = replace(facts, has_only_conclusions=ledger.has_only_conclusions)
+    runs = _runs(matrix, digest, ledger) if local_runs else ledger.runs
+    return standing_of(facts, runs, policy_for(matrix, ledger.cell, ledger), now())
 
 
-def planned_standing(policy: Policy, name: str, stack: Stack) -> Standing:
+def current_standing(matrix: Matrix, subject: Subject, ledger: Ledger) -> Standing:
+    """Judge an image by its attachments, and read its layers only where those leave something open."""
+    if not ledger:
+        return assess(matrix, subject, ledger).standing
+    standing = recorded_standing(matrix, subject.name, subject.image.digest, ledger)
+    if matrix.cell_named(subject.name) and any(standing.facts.audit.at(place) is None for place in standing.places):
+        try:
+            return assess(matrix, subject, ledger).standing
+        except InputError as error:
+            progress.warn(str(error))
+    return standing
+
+
+def planned_standing(matrix: Matrix, cell: Cell) -> Standing:
     """Judge a cell that is not built, of which only the stack is known."""
-    return _judged(Facts(name, None, stack), (), policy)
+    return standing_of(Facts(cell.name, None, known_stack(matrix, cell)[0]), (), policy_of(matrix, cell.name), now())
 
 
-def _judged(facts: Facts, runs: Sequence[Evidence], policy: Policy) -> Standing:
-    return standing_of(facts, runs, policy, date.today())
+def policy_for(matrix: Matrix, cell: str | None, ledger: Ledger) -> Policy:
+    """matrix.toml decides. What the image was published under fills in the pools that it lacks, or else all."""
+    own, published = policy_of(matrix, cell), ledger.policy
+    if not has_settings(matrix):
+        own = replace(
+            own,
+            waivers=published.waivers,
+            user_checks=published.user_checks,
+            min_suite=published.min_suite,
+            max_slowdown=published.max_slowdown,
+        )
+    remembered = tuple(place for place in published.places if place.pool not in own.pools)
+    return replace(
+        own,
+        places_by_branch=own.places_by_branch + remembered,
+        places_by_version=own.places_by_version + remembered,
+        remembered_pools=frozenset(place.pool for place in remembered),
+    )
 
 
-def _conclusions(attestations: Sequence[Attestation]) -> Conclusions:
-    return Conclusions(attestations[-1].findings, attestations[-1].targets) if attestations else Conclusions()
+def has_settings(matrix: Matrix) -> bool:
+    """A command that finds no matrix.toml works with an empty one."""
+    return bool(matrix.config.model_fields_set)
 
 
-def _runs(attestations: Sequence[Attestation], local: Sequence[Evidence]) -> tuple[Evidence, ...]:
+def why_stale(matrix: Matrix, name: str) -> str | None:
+    """Only a candidate can be stale, so this is None for an image that is not named by its cell."""
+    cell = matrix.cell_named(name)
+    if cell is None or not has_candidate(matrix.workspace, cell):
+        return None
+    # Imported here because it loads the Docker SDK, which `verify` has no use for.
+    from builder import staleness
+
+    return staleness.why_stale(matrix.workspace, cell)
+
+
+def now() -> datetime:
+    return datetime.now().astimezone()
+
+
+def _facts(matrix: Matrix, name: str, digest: str, stack: Stack | None, audit: AuditFindings, ledger: Ledger) -> Facts:
+    return Facts(
+        name,
+        digest,
+        stack,
+        audit,
+        concluded=ledger.concluded,
+        arrivals=ledger.arrivals(now()),
+        loss_seen_at=ledger.loss_seen_at,
+        veto=remembered_veto(matrix.workspace, digest) or ledger.veto,
+        stale=why_stale(matrix, name),
+    )
+
+
+def _runs(matrix: Matrix, digest: str, ledger: Ledger) -> tuple[Evidence, ...]:
     """Each run appears once, and the oldest comes first."""
-    by_id = {run.id: run for run in (*evidence_in(attestations), *local)}
-    return tuple(by_id[key] for key in sorted(by_id, key=lambda key: (by_id[key].finished, key)))
+    by_id = {run.id: run for run in (*ledger.runs, *local_evidence(matrix.workspace, digest))}
+    return tuple(sorted(by_id.values(), key=lambda run: (run.finished, run.id)))
+
+
+def _nodes_that_passed(runs: Sequence[Evidence], architecture: str, policy: Policy) -> Iterable[Node]:
+    """These are audited too, so that a pool which is added for them later can be judged without the layers."""
+    seen = {
+        (rank.driver or "", rank.gpu.name, rank.gpu.capability, run.launcher, run.required_efa)
+        for run in runs
+        for rank in run.ranks
+        if rank.gpu and run.passed
+    }
+    for driver, name, capability, launcher, efa in sorted(seen):
+        gpu = find_gpu(name, policy.tables, capability)
+        yield Node(driver, gpu, launcher, "arm64" if architecture == "arm64" else "amd64", efa)

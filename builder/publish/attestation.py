@@ -2,23 +2,46 @@
 
 import json
 from collections.abc import Iterable
+from datetime import date
 
-from builder.documents import Document
+from pydantic import AwareDatetime
+
+from builder.documents import Document, Record
 from builder.evidence.record import Evidence
+from builder.hashing import fingerprint
 from builder.judge.facts import AuditFindings
 from builder.judge.status import TargetStatus
 from builder.oci.manifest import canonical_json, hex_of
-from builder.oci.referrers import attachments
+from builder.oci.referrers import Referrers
 from builder.oci.store import Store
 from builder.rules.findings import Finding
+from builder.rules.policy import Place
+from builder.rules.suites import MINIMUM_SUITE_VERSION
 from builder.rules.verdict import Stack
 
 STATEMENT_MEDIA_TYPE = "application/vnd.in-toto+json"
 PREDICATE_TYPE = "urn:build-images:evidence:v1"
 
 
+class PublishedWaiver(Record):
+    rule: str
+    reason: str
+    expires: date
+    package: str | None = None
+
+
+class PublishedPolicy(Record):
+    """What an image was published under, so that it can be judged where there is no matrix.toml."""
+
+    places: tuple[Place, ...] = ()
+    waivers: tuple[PublishedWaiver, ...] = ()
+    user_checks: tuple[str, ...] = ()
+    min_suite: int = MINIMUM_SUITE_VERSION
+    max_slowdown: float | None = None
+
+
 class Attestation(Document):
-    OMITTED_WHEN_EMPTY = ("audit",)
+    OMITTED_WHEN_EMPTY = ("audit", "policy", "cell", "veto", "pool_tags", "set_aside", "written", "after", "lost")
 
     # This counts up for one digest, since a registry keeps attachments in no order.
     sequence: int
@@ -29,9 +52,31 @@ class Attestation(Document):
     # The findings that hold on every node and the targets are conclusions, made with the waivers of that day.
     findings: tuple[Finding, ...]
     targets: tuple[TargetStatus, ...]
+    # These are the runs that no earlier attestation has. Release 0.1.0 repeated them all, and wrote nothing below.
     evidence: tuple[Evidence, ...]
-    # This is what the audit found before any waiver. Release 0.1.0 did not store it.
+
+    # These passes are new too. They are kept where release 0.1.0 does not look, since it would count them wrongly.
+    set_aside: tuple[Evidence, ...] = ()
+    # This is what the audit found before any waiver.
     audit: AuditFindings | None = None
+    policy: PublishedPolicy | None = None
+    # This is the cell whose block's checks apply to the image.
+    cell: str | None = None
+    veto: str | None = None
+    # This gives the pool of each pool tag that the image has earned.
+    pool_tags: dict[str, str] = {}
+    written: AwareDatetime | None = None
+    # These are the ids of the latest attestations that the publisher saw, and of those that it missed.
+    after: tuple[str, ...] = ()
+    lost: tuple[str, ...] = ()
+
+    @property
+    def id(self) -> str:
+        return fingerprint(self.to_json())[:16]
+
+    @property
+    def runs(self) -> tuple[Evidence, ...]:
+        return (*self.evidence, *self.set_aside)
 
     def statement(self, repository: str, digest: str) -> bytes:
         subject = {"name": repository, "digest": {"sha256": hex_of(digest)}}
@@ -46,7 +91,11 @@ class Attestation(Document):
 
 
 def attached(store: Store, digest: str) -> list[Attestation]:
-    return attestations_in(attachments(store, digest, STATEMENT_MEDIA_TYPE), digest)
+    return read_attestations(Referrers(store), digest)
+
+
+def read_attestations(referrers: Referrers, digest: str) -> list[Attestation]:
+    return attestations_in(referrers.documents(digest, STATEMENT_MEDIA_TYPE), digest)
 
 
 def attestations_in(statements: Iterable[bytes], digest: str) -> list[Attestation]:
@@ -61,8 +110,8 @@ def attestations_in(statements: Iterable[bytes], digest: str) -> list[Attestatio
             continue
         if is_ours and is_about_it:
             found.append(Attestation.from_json(statement.get("predicate"), f"The evidence attached to {digest}"))
-    return sorted(found, key=lambda attestation: attestation.sequence)
+    return sorted(found, key=lambda it: (it.sequence, it.written.timestamp() if it.written else 0))
 
 
 def evidence_in(attestations: Iterable[Attestation]) -> list[Evidence]:
-    return [run for attestation in attestations for run in attestation.evidence]
+    return [run for attestation in attestations for run in attestation.runs]

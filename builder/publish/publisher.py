@@ -1,46 +1,35 @@
 """The publish step. It writes blobs, manifest, attachments and then tags, so a tag never precedes its proof."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
 
 from builder import progress
 from builder.cache import cache_dir
 from builder.errors import CheckFailed, InputError
-from builder.evidence.candidates import has_candidate, read_candidate
+from builder.evidence.candidates import has_candidate
 from builder.evidence.record import Evidence
 from builder.evidence.subjects import Subject, subjects
 from builder.files import exclusive
 from builder.hashing import fingerprint
+from builder.judge.advice import Remedy
+from builder.judge.standing import Standing
 from builder.judge.status import TargetStatus, complete_pools
-from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
-from builder.matrix.policy import policy_of
-from builder.matrix.recipe import recipe_of
 from builder.oci.image import Image, copy_image
-from builder.oci.manifest import digest_of
 from builder.oci.reference import Reference
 from builder.oci.referrers import attach
 from builder.oci.store import Store
 from builder.outcomes import Outcomes, for_each
 from builder.publish import cosign
-from builder.publish.assessment import Assessment, assess, recorded_standing
-from builder.publish.attestation import STATEMENT_MEDIA_TYPE, Attestation, attached
+from builder.publish.assessment import Assessment, assess, has_settings
+from builder.publish.attestation import STATEMENT_MEDIA_TYPE, attached
+from builder.publish.attesting import new_attestations
+from builder.publish.ledger import Ledger
+from builder.publish.moves import Move, MoveGuard
 from builder.publish.sbom import SBOM_MEDIA_TYPE, sbom
 from builder.publish.tags import Tag, cell_fields, check_templates, earned_tags
 from builder.publish.veto import veto
-from builder.rules.policy import Policy
 from builder.rules.verdict import Stack
 from builder.transports import open_store
-from builder.wheels.lockfile import read_lock
-
-
-@dataclass(frozen=True)
-class Move:
-    tag: Tag
-    action: Literal["create", "move", "keep", "hold"]
-    previous: str | None = None
-    # Why the tag is held where it is.
-    reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +41,7 @@ class Publication:
     failed_runs: list[Evidence]
     targets: list[TargetStatus]
     moves: list[Move] = field(default_factory=list)
+    remedies: list[Remedy] = field(default_factory=list)
 
     @property
     def is_success(self) -> bool:
@@ -68,13 +58,12 @@ class Publisher:
     dry_run: bool = False
     allow_narrowing: bool = False
     _store: Store = field(init=False)
-    _policy: Policy = field(init=False)
 
     def __post_init__(self) -> None:
         check_templates(self.matrix)
         if self.matrix.config.publish.sign is not None:
             cosign.require_cosign(self.repository)
-        self._store, self._policy = open_store(self.repository), policy_of(self.matrix)
+        self._store = open_store(self.repository)
 
     def publish_all(self, image: str | None = None, name: str | None = None) -> Outcomes[Publication]:
         """Publish the image that is named, or else every candidate."""
@@ -87,96 +76,65 @@ class Publisher:
     def publish(self, subject: Subject, name: str | None = None) -> Publication:
         """`name` stands for {cell} in the tags of an image that is no cell of the matrix."""
         subject = subject.with_manifest()
-        # The fallback tag that lists attachments has no compare-and-swap.
+        # Publishers on one machine take turns, so that the second one sees what the first has attached.
         with exclusive(cache_dir() / "locks" / f"publish-{fingerprint(str(self.repository))[:16]}"):
             return self._publish(subject, name)
 
     def _publish(self, subject: Subject, name: str | None) -> Publication:
-        digest = subject.image.digest
+        digest, settings = subject.image.digest, self.matrix.config.publish
         # Only the destination's attachments count: anyone can write evidence into a registry of their own.
-        earlier = attached(self._store, digest)
-        workspace, settings = self.matrix.workspace, self.matrix.config.publish
-        assessment = assess(workspace, self._policy, subject, earlier)
-        standing, targets = assessment.standing, assessment.standing.all_targets
-        fields = self._fields(subject, name, earlier, standing.stack)
-        refusals = standing.refusals(self.cpu)
-        if not refusals and (vetoed := veto(workspace, settings.veto, subject)):
-            refusals = [vetoed]
-        pools = complete_pools(standing.targets)
-        tags = [] if refusals else earned_tags(workspace, settings.tags, fields, digest, pools, self.cpu)
-        moves = [self._move(tag, digest, targets) for tag in tags]
+        ledger = Ledger(attached(self._store, digest))
+        assessment = assess(self.matrix, subject, ledger)
+        standing = self._with_veto(assessment.standing, subject)
+        fields = self._fields(subject, name, ledger, standing.facts.stack)
+        refusals, pools = standing.refusals(self.cpu), complete_pools(standing.targets)
+        tags = [] if refusals else earned_tags(self.matrix.workspace, settings.tags, fields, digest, pools, self.cpu)
+        guard = MoveGuard(self.matrix, self._store, standing, cpu=self.cpu, allow_narrowing=self.allow_narrowing)
+        moves = [guard.move(tag) for tag in tags]
         # News about an image that is already out is attached even when it is bad.
-        if not self.dry_run and (moves or earlier):
+        if not self.dry_run and (moves or ledger):
             progress.say(f"Publishing {subject.name}")
             copy_image(subject.image, self._store)
-            self._attach(subject.image, fields, assessment, earlier)
+            # Being stale is a fact of the candidate in this folder, and not of the digest.
+            of_digest = standing.given(veto=standing.facts.veto, stale=None)
+            self._attach(subject.image, replace(assessment, standing=of_digest), ledger, fields, tags)
             for move in moves:
                 if move.action in ("create", "move"):
                     self._store.put_manifest(subject.image.manifest_bytes, move.tag.name)
+        if standing.facts.stale:
+            raise CheckFailed(standing.facts.stale)
         run, failures = standing.earning_run(self.cpu), list(standing.history.failures)
-        return Publication(self.repository.at(digest), refusals, run, failures, targets, moves)
+        image = self.repository.at(digest)
+        return Publication(image, refusals, run, failures, standing.all_targets, moves, standing.remedies)
 
-    def _fields(
-        self, subject: Subject, name: str | None, earlier: list[Attestation], stack: Stack | None
-    ) -> dict[str, str]:
+    def _with_veto(self, standing: Standing, subject: Subject) -> Standing:
+        """A scan is slow, so it runs only where its answer could matter. Without matrix.toml, the last one holds."""
+        matters = standing.facts.veto or not standing.refusals(self.cpu)
+        if not (matters and has_settings(self.matrix)):
+            return standing
+        answer = veto(self.matrix.workspace, self.matrix.config.publish.veto, subject)
+        return standing.given(veto=answer, stale=standing.facts.stale)
+
+    def _fields(self, subject: Subject, name: str | None, ledger: Ledger, stack: Stack | None) -> dict[str, str]:
         # They never come from labels: an image built FROM one of ours inherits those, and must not take its tags.
         if name is None:
-            for cell in self.matrix.all_cells:
-                if cell.name == subject.name and has_candidate(self.matrix.workspace, cell):
-                    _refuse_stale_candidate(self.matrix, cell)
-                    return cell_fields(cell)
-            if earlier:
-                return earlier[-1].fields
+            if (cell := self.matrix.cell_named(subject.name)) and has_candidate(self.matrix.workspace, cell):
+                return cell_fields(cell)
+            if ledger:
+                return ledger.fields
             raise InputError("This image is no candidate, so say what its tags should be called: --name NAME")
         versions = {"torch": stack.torch, "cuda": stack.cuda, "nccl": stack.nccl} if stack else {}
         return {"cell": name} | {key: value.partition("+")[0] for key, value in versions.items() if value}
 
-    def _move(self, tag: Tag, digest: str, targets: list[TargetStatus]) -> Move:
-        current = self._store.get_manifest(tag.name)
-        previous = digest_of(current) if current else None
-        if previous is None or previous == digest:
-            return Move(tag, "keep" if previous else "create")
-        if tag.kind == "build":
-            raise CheckFailed(f"The build tag {tag.name} already names {previous}, and it never moves.")
-        if not self.allow_narrowing and (lost := self._lost_targets(tag, previous, targets)):
-            reason = f"it would lose {', '.join(lost)}; test there first, or pass --allow-narrowing"
-            return Move(tag, "hold", previous, reason)
-        return Move(tag, "move", previous)
-
-    def _lost_targets(self, tag: Tag, previous: str, targets: list[TargetStatus]) -> list[str]:
-        attestations = [] if self.cpu else attached(self._store, previous)
-        if not attestations:
-            return []
-        today = recorded_standing(self._policy, tag.name, previous, attestations)
-        # What was recorded counts too, since a rule that is stricter today must not hide a loss.
-        before = [*attestations[-1].targets, *today.targets]
-        had = {status.target for status in before if status.state == "tested" and tag.pool in (None, status.pool)}
-        return sorted(had - {status.target for status in targets if status.state == "tested"})
-
-    def _attach(self, image: Image, fields: dict[str, str], assessment: Assessment, earlier: list[Attestation]) -> None:
-        standing, signing = assessment.standing, self.matrix.config.publish.sign
-        attestation = Attestation(
-            sequence=earlier[-1].sequence if earlier else 0,
-            fields=fields,
-            signed=signing is not None,
-            stack=standing.stack,
-            findings=tuple(standing.findings),
-            targets=tuple(status.model_copy(update={"command": None}) for status in standing.all_targets),
-            evidence=assessment.evidence,
-            audit=assessment.findings,
-        )
-        attach(self._store, image, SBOM_MEDIA_TYPE, sbom(fields["cell"], image.digest, assessment.audit))
-        if earlier and attestation.to_json() == earlier[-1].to_json():
-            return
-        attestation = attestation.model_copy(update={"sequence": attestation.sequence + 1})
-        # The plain copy goes last, since a rerun takes it to mean that all of this is done.
-        if signing is not None:
-            cosign.sign(self.repository.at(image.digest), attestation, signing, self.matrix.workspace.folder)
+    def _attach(
+        self, image: Image, assessment: Assessment, ledger: Ledger, fields: dict[str, str], tags: list[Tag]
+    ) -> None:
+        signing, pool_tags = self.matrix.config.publish.sign, {tag.name: tag.pool for tag in tags if tag.pool}
         repository = self.repository.location if self.repository.transport == "registry" else fields["cell"]
-        attach(self._store, image, STATEMENT_MEDIA_TYPE, attestation.statement(repository, image.digest))
-
-
-def _refuse_stale_candidate(matrix: Matrix, cell: Cell) -> None:
-    lock = read_lock(matrix.workspace, cell)
-    if lock and (lock.stale_settings(recipe_of(cell)) or lock.hash != read_candidate(matrix.workspace, cell).lock_hash):
-        raise CheckFailed(f"It was built from an older lock. Run: build-images build --only {cell.name}")
+        attach(self._store, image, SBOM_MEDIA_TYPE, sbom(fields["cell"], image.digest, assessment.audit))
+        for attestation in new_attestations(assessment, ledger, fields, pool_tags, signed=signing is not None):
+            # The plain copy goes last, since a rerun takes it to mean that all of this is done.
+            if signing is not None:
+                cosign.sign(self.repository.at(image.digest), attestation, signing, self.matrix.workspace.folder)
+            statement = attestation.statement(repository, image.digest)
+            attach(self._store, image, STATEMENT_MEDIA_TYPE, statement, pinned=True)

@@ -1,25 +1,27 @@
 """What a published image was tested on, read from its attachments without pulling a layer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from builder import progress
 from builder.errors import CheckFailed, InputError
+from builder.evidence.folder import digests_with_evidence
 from builder.judge.history import History
 from builder.judge.outlook import Outlook, outlook_on
 from builder.judge.standing import Standing
 from builder.judge.status import TargetStatus, complete_pools
 from builder.matrix.model import Matrix
-from builder.matrix.policy import policy_of
+from builder.oci.image import find_image
 from builder.oci.layout import is_attachment_tag
-from builder.oci.manifest import digest_of
+from builder.oci.manifest import digest_of, is_index
 from builder.oci.reference import Reference
+from builder.oci.referrers import Referrers
 from builder.parallel import TRANSFERS, parallel_map
 from builder.publish import cosign
 from builder.publish.assessment import recorded_standing
-from builder.publish.attestation import Attestation, attached
+from builder.publish.attestation import Attestation, read_attestations
+from builder.publish.ledger import Ledger
 from builder.rules.hardware import Node
-from builder.rules.policy import Policy
 from builder.rules.tables import Tables
 from builder.transports import open_image, open_store
 
@@ -32,60 +34,94 @@ class Verification:
     attestation: Attestation
     history: History
     targets: list[TargetStatus]
+    standing: Standing
+    ledger: Ledger
 
     def is_validated_for(self, pool: str) -> bool:
         return pool in complete_pools(self.targets)
 
     def outlook(self, node: Node, tables: Tables) -> Outlook:
-        stack, findings = self.attestation.stack, self.attestation.findings
-        return outlook_on(node, Standing(str(self.image), stack, findings, self.history, self.targets), tables)
+        standing = self.standing
+        if tables is not standing.policy.tables:
+            standing = replace(standing, policy=replace(standing.policy, tables=tables))
+        return outlook_on(node, standing)
 
 
-def verify_image(matrix: Matrix, reference: Reference, cosign_arguments: Sequence[str] = ()) -> Verification:
-    """With `cosign_arguments`, only signed evidence counts."""
+def verify_image(
+    matrix: Matrix, reference: Reference, cosign_arguments: Sequence[str] = (), arch: str = "amd64"
+) -> Verification:
+    """With `cosign_arguments`, only signed evidence counts. `arch` chooses from a multi-platform index."""
     if reference.transport not in ("registry", "oci"):
         raise InputError(f"{reference} cannot carry evidence. Name the image in its registry or OCI layout.")
-    digest = reference.digest or open_image(reference).digest
-    tags = (reference.tag,) if reference.tag else ()
-    found = _verify(policy_of(matrix), reference.at(digest), tags, cosign_arguments)
+    image, tags = reference.at(open_image(reference, arch).digest), (reference.tag,) if reference.tag else ()
+    found = _verify(matrix, Referrers(open_store(reference)), image, tags, cosign_arguments, local_runs=True)
     if found is None:
-        open_image(reference)
         raise CheckFailed(f"{reference} has no evidence attached: build-images did not publish it.")
     return found
 
 
 def verify_repository(
-    matrix: Matrix, repository: Reference, cosign_arguments: Sequence[str] = ()
+    matrix: Matrix, repository: Reference, cosign_arguments: Sequence[str] = (), arch: str = "amd64"
 ) -> dict[str, Verification | None]:
     """Every tag, with None for those that have no acceptable evidence."""
-    store, policy = open_store(repository), policy_of(matrix)
+    store = open_store(repository)
     tags = [tag for tag in store.tags() if not is_attachment_tag(tag)]
     if not tags:
         raise InputError(f"{repository} has no tags.")
-    by_digest: dict[str, list[str]] = {}
-    for tag, content in zip(tags, parallel_map(store.get_manifest, tags, TRANSFERS), strict=True):
-        if content:
-            by_digest.setdefault(digest_of(content), []).append(tag)
+    # A layout waits for nothing, so threads would only contend there.
+    workers = TRANSFERS if repository.transport == "registry" else 1
+    referrers, has_local_runs = Referrers(store), digests_with_evidence(matrix.workspace)
+
+    def resolve(tag: str) -> str | None:
+        content = store.get_manifest(tag)
+        if not (content and is_index(content)):
+            return digest_of(content) if content else None
+        try:
+            image = find_image(store, digest_of(content), arch)
+        except InputError as error:
+            progress.warn(f"{tag}: {error}")
+            image = None
+        return image.digest if image else digest_of(content)
 
     def verify(digest: str) -> Verification | None:
+        image, names = repository.at(digest), tuple(by_digest[digest])
         try:
-            return _verify(policy, repository.at(digest), tuple(by_digest[digest]), cosign_arguments)
+            return _verify(matrix, referrers, image, names, cosign_arguments, local_runs=has_local_runs(digest))
         except (CheckFailed, InputError) as error:
             progress.warn(str(error))
             return None
 
-    found = dict(zip(by_digest, parallel_map(verify, by_digest, TRANSFERS), strict=True))
+    by_digest: dict[str, list[str]] = {}
+    for tag, digest in zip(tags, parallel_map(resolve, tags, workers), strict=True):
+        if digest:
+            by_digest.setdefault(digest, []).append(tag)
+    found = dict(zip(by_digest, parallel_map(verify, by_digest, workers), strict=True))
     return dict(sorted((tag, found[digest]) for digest, names in by_digest.items() for tag in names))
 
 
 def _verify(
-    policy: Policy, image: Reference, tags: tuple[str, ...], cosign_arguments: Sequence[str]
+    matrix: Matrix,
+    referrers: Referrers,
+    image: Reference,
+    tags: tuple[str, ...],
+    cosign_arguments: Sequence[str],
+    *,
+    local_runs: bool,
 ) -> Verification | None:
-    digest = str(image.digest)
-    attestations = (
-        cosign.signed_attestations(image, cosign_arguments) if cosign_arguments else attached(open_store(image), digest)
-    )
-    if not attestations:
+    digest, is_signed = str(image.digest), bool(cosign_arguments)
+    attestations = read_attestations(referrers, digest)
+    if is_signed:
+        attestations = _as_attached(cosign.signed_attestations(image, cosign_arguments), attestations)
+    if not (ledger := Ledger(attestations)):
         return None
-    standing = recorded_standing(policy, str(image), digest, attestations)
-    return Verification(image, tags, bool(cosign_arguments), attestations[-1], standing.history, standing.all_targets)
+    standing = recorded_standing(matrix, str(image), digest, ledger, local_runs=local_runs and not is_signed)
+    return Verification(image, tags, is_signed, ledger.latest, standing.history, standing.all_targets, standing, ledger)
+
+
+def _as_attached(signed: Sequence[Attestation], plain: Sequence[Attestation]) -> list[Attestation]:
+    """cosign may write 2.0 as 2, which changes every id. So an equal plain copy stands in for a signed one."""
+
+    def is_equal(one: Attestation, other: Attestation) -> bool:
+        return one.sequence == other.sequence and one.to_json() == other.to_json()
+
+    return [next((copy for copy in plain if is_equal(copy, original)), original) for original in signed]

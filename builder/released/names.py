@@ -53,6 +53,7 @@ MOVED = {
     "builder.publish.gate:Gate": "builder.judge.standing:Standing",
     "builder.publish.gate:has_compat": "builder.judge.facts:has_compat",
     "builder.publish.step": "builder.publish.publisher",
+    "builder.publish.step:Move": "builder.publish.moves:Move",
     "builder.publish.verify:Outlook": "builder.judge.outlook:Outlook",
     "builder.resources:system_recipe": "builder.resources:system_script",
     "builder.runners.docker:SHM_SIZE": "builder.engine.docker.engine:SHM_SIZE",

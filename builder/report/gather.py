@@ -7,23 +7,24 @@ from builder.documents import Record
 from builder.errors import InputError
 from builder.evidence.candidates import has_candidate
 from builder.evidence.record import Evidence
+from builder.evidence.result import Throughput
 from builder.evidence.subjects import candidate_subject
+from builder.judge.advice import Remedy
 from builder.judge.status import TargetStatus
+from builder.judge.throughput import throughputs
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
 from builder.matrix.policy import policy_of
 from builder.oci.image import Image
 from builder.oci.reference import Reference
 from builder.oci.store import Store
-from builder.plan import known_stack
 from builder.publish.assessment import Assessment, assess, planned_standing, recorded_standing
 from builder.publish.attestation import attached
+from builder.publish.ledger import Ledger
 from builder.publish.tags import cell_fields, earned_tags, published_cell
-from builder.rules.findings import Finding, errors_among
-from builder.rules.policy import Policy
+from builder.rules.findings import Finding
 from builder.rules.versions import major
 from builder.transports import open_store
-from builder.workspace import Workspace
 
 Mark = Literal["tested", "predicted", "unknown", "failing", "cannot run"]
 
@@ -55,6 +56,11 @@ class CellReport(Record):
     layers: tuple[LayerRow, ...] = ()
     # The names under which this digest is published.
     published: tuple[str, ...] = ()
+    # These say why it earns no tag. It is barred if no run could change that.
+    refusals: tuple[str, ...] = ()
+    is_barred: bool = False
+    remedies: tuple[Remedy, ...] = ()
+    throughput: tuple[Throughput, ...] = ()
 
     @property
     def size(self) -> int:
@@ -64,7 +70,7 @@ class CellReport(Record):
     def standing(self) -> str:
         if self.digest is None:
             return "not built"
-        if not all(run.passed for run in self.runs) or errors_among(self.findings):
+        if not all(run.passed for run in self.runs) or self.is_barred:
             return "failing"
         if not self.runs:
             return "not tested"
@@ -95,30 +101,33 @@ def gather(matrix: Matrix, repository: Reference) -> Report:
         repository=str(repository),
         in_registry=repository.transport == "registry",
         columns=tuple(columns),
-        cells=tuple(_cell_report(matrix, policy, cell, repository, store) for cell in matrix.cells),
+        cells=tuple(_cell_report(matrix, cell, repository, store) for cell in matrix.cells),
     )
 
 
-def _cell_report(matrix: Matrix, policy: Policy, cell: Cell, repository: Reference, store: Store) -> CellReport:
+def _cell_report(matrix: Matrix, cell: Cell, repository: Reference, store: Store) -> CellReport:
     workspace, templates = matrix.workspace, matrix.config.publish.tags
     notes: list[Finding] = []
-    if candidate := _assessed_candidate(workspace, policy, cell, store):
+    if candidate := _assessed_candidate(matrix, cell, store):
         image, assessment = candidate
-        standing, on_nodes = assessment.standing, assessment.audit.under(policy.waivers).on_node.values()
+        standing = assessment.standing
+        by_node = assessment.audit.under(standing.policy.waivers).on_node
+        on_nodes = [by_node[node] for place in standing.places for node in place.nodes]
         # An error on one node shows in that node's square instead.
         notes = list(dict.fromkeys(found for on_node in on_nodes for found in on_node if found.severity != "error"))
     elif (live := published_cell(workspace, templates, cell, repository)) and (
-        attestations := attached(store, live.image.digest)
+        ledger := Ledger(attached(store, live.image.digest))
     ):
-        image, standing = live.image, recorded_standing(policy, cell.name, live.image.digest, attestations)
+        image = live.image
+        standing = recorded_standing(matrix, str(repository.at(image.digest)), image.digest, ledger)
     else:
-        standing = planned_standing(policy, cell.name, known_stack(matrix, cell)[0])
+        standing = planned_standing(matrix, cell)
         return CellReport(name=cell.name, squares=tuple(map(_square, standing.targets)))
     failures = standing.history.failures
     tags = [
         tag.name
         for cpu in (False, True)
-        for tag in earned_tags(workspace, templates, cell_fields(cell), image.digest, policy.pools, cpu)
+        for tag in earned_tags(workspace, templates, cell_fields(cell), image.digest, standing.policy.pools, cpu)
     ]
     return CellReport(
         name=cell.name,
@@ -126,19 +135,21 @@ def _cell_report(matrix: Matrix, policy: Policy, cell: Cell, repository: Referen
         squares=tuple(map(_square, standing.targets)),
         runs=(*failures, *standing.history.passes),
         findings=(*standing.findings, *notes, *(found for run in failures for found in run.findings())),
+        refusals=tuple(standing.refusals(cpu=False)),
+        is_barred=bool(standing.bars),
+        remedies=tuple(standing.remedies),
+        throughput=tuple(throughputs(standing.history)),
         layers=_layers(image),
         published=tuple(str(repository.tagged(tag)) for tag in tags if store.get_manifest(tag) == image.manifest_bytes),
     )
 
 
-def _assessed_candidate(
-    workspace: Workspace, policy: Policy, cell: Cell, store: Store
-) -> tuple[Image, Assessment] | None:
-    if not has_candidate(workspace, cell):
+def _assessed_candidate(matrix: Matrix, cell: Cell, store: Store) -> tuple[Image, Assessment] | None:
+    if not has_candidate(matrix.workspace, cell):
         return None
     try:
-        subject = candidate_subject(workspace, cell)
-        return subject.image, assess(workspace, policy, subject, attached(store, subject.image.digest))
+        subject = candidate_subject(matrix.workspace, cell)
+        return subject.image, assess(matrix, subject, Ledger(attached(store, subject.image.digest)))
     except InputError as error:
         progress.warn(str(error))
         return None

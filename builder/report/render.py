@@ -7,6 +7,7 @@ from collections import Counter
 import jinja2
 
 from builder import __version__
+from builder.judge.throughput import describe_throughput
 from builder.progress import human_size
 from builder.report.gather import Report
 
@@ -26,7 +27,7 @@ def _render(template: str, report: Report, environment: jinja2.Environment) -> s
     environment.loader = jinja2.PackageLoader("builder.report")
     environment.undefined = jinja2.StrictUndefined
     environment.trim_blocks = environment.lstrip_blocks = environment.keep_trailing_newline = True
-    environment.filters |= {"size": human_size, "pull_command": pull_command}
+    environment.filters |= {"size": human_size, "pull_command": pull_command, "throughput": describe_throughput}
     counts = Counter(square.mark for cell in report.cells for square in cell.squares)
     text = environment.get_template(template).render(report=report, counts=counts, version=__version__)
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]", "?", text)

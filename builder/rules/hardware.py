@@ -2,10 +2,20 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
 
 from builder.errors import InputError, did_you_mean
 from builder.rules.spellings import Arch, Launcher, parse_capability
 from builder.rules.tables import Tables
+
+_FORM = re.compile(r"(sxm|pcie|nvl(?!\d))\d?")
+_MEMORY = re.compile(r"(\d+)gb")
+# Catalogues add these words to a model's name, and NVML may leave them out.
+_DESCRIPTIVE = re.compile(
+    r"sxm\d?|pcie|nvl\d*|\d+gb|hbm\de?|[dh]gx|tensor|core|gpu|generation|superchip|grace|ampere|hopper|blackwell"
+)
+# NVML names the form of these only where it is not SXM.
+_SXM_UNLESS_MARKED = ("H100", "H200")
 
 
 @dataclass(frozen=True)
@@ -52,12 +62,27 @@ def find_gpu(text: str, tables: Tables, capability: str | None = None) -> Gpu:
 
 
 def is_same_model(wanted: Gpu, observed_name: str, observed_capability: str, tables: Tables) -> bool:
-    if wanted.capability != observed_capability:
+    """Whether a GPU that NVML names so is the one that a catalogue or a user names as `wanted`."""
+    if wanted.capability != observed_capability or wanted.name is None:
+        return wanted.capability == observed_capability
+    model, asked, seen = _listed_model(wanted.name, tables), _words(wanted.name), _words(observed_name)
+    essential = {word for word in asked if not _DESCRIPTIVE.fullmatch(word)}
+    if not essential <= seen or model != _listed_model(observed_name, tables):
         return False
-    return wanted.name is None or (
-        _words(wanted.name) <= _words(observed_name)
-        and _listed_model(wanted.name, tables) == _listed_model(observed_name, tables)
-    )
+    form = _first(_FORM, seen) or ("sxm" if model and model.name in _SXM_UNLESS_MARKED else None)
+    # For a GPU that comes with its CPU, catalogues give the GPU's memory and NVML the CPU's.
+    memory = None if model and model.arch else _first(_MEMORY, seen)
+    pairs = ((_first(_FORM, asked), form), (_first(_MEMORY, asked), memory))
+    return all(one == other for one, other in pairs if one and other)
+
+
+def may_be_same_model(one: Gpu, other: Gpu, tables: Tables) -> bool:
+    """Whether a node could fit both descriptions, as one does "H100" and "sm_90"."""
+    return any(is_same_model(a, b.name or "", b.capability, tables) for a, b in ((one, other), (other, one)))
+
+
+def _first(pattern: re.Pattern[str], words: frozenset[str]) -> str | None:
+    return next((match[1] for word in sorted(words) if (match := pattern.fullmatch(word))), None)
 
 
 def _listed_model(text: str, tables: Tables) -> Gpu | None:
@@ -70,5 +95,7 @@ def _listed_model(text: str, tables: Tables) -> Gpu | None:
     return Gpu(name, row.capability, row.data_centre, row.arch)
 
 
-def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z0-9]+", name.lower())) - {"nvidia", "tesla", "geforce"}
+@cache
+def _words(name: str) -> frozenset[str]:
+    joined = re.sub(r"(\d)\s*gi?b\b", r"\1gb", name.lower()).replace("pci-e", "pcie")
+    return frozenset(re.findall(r"[a-z0-9]+", joined)) - {"nvidia", "tesla", "geforce"}

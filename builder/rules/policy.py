@@ -41,6 +41,20 @@ class Place:
     needs_efa: bool = False
     accepts_docker: bool = False
     min_bandwidth: float | None = None
+    # This is how many GPUs each node has.
+    gpus: int = 1
+
+    @property
+    def least_nodes(self) -> int:
+        return nodes_for(self.level, self.gpus)
+
+    @property
+    def test_launcher(self) -> Launcher:
+        """What `test --pool` starts containers with, unless it is told otherwise."""
+        return "docker" if self.accepts_docker else self.launcher
+
+    def accepts(self, launcher: Launcher) -> bool:
+        return launcher in (self.launcher, self.test_launcher)
 
     def __str__(self) -> str:
         return f"{self.pool}@{self.driver}"
@@ -56,10 +70,18 @@ class Policy:
     # These are the hashes of the team's own checks, all of which a pass must have run.
     user_checks: tuple[str, ...] = ()
     min_suite: int = MINIMUM_SUITE_VERSION
+    # This is the fraction by which an image may be slower than a tag's present one, and still take the tag.
+    max_slowdown: float | None = None
+    # These pools are not in matrix.toml. They are known from what an image was published under.
+    remembered_pools: frozenset[str] = frozenset()
 
     @property
     def pools(self) -> list[str]:
         return list(dict.fromkeys(place.pool for place in self.places_by_branch))
+
+    @property
+    def own_pools(self) -> list[str]:
+        return [pool for pool in self.pools if pool not in self.remembered_pools]
 
     @property
     def nodes(self) -> list[Node]:
@@ -67,3 +89,8 @@ class Policy:
 
     def places(self, compat: bool) -> tuple[Place, ...]:
         return self.places_by_version if compat else self.places_by_branch
+
+
+def nodes_for(level: Level, gpus_per_node: int) -> int:
+    """On nodes with one GPU, even multi-gpu takes two of them."""
+    return 2 if level == "multi-node" or (level == "multi-gpu" and gpus_per_node == 1) else 1

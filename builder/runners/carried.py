@@ -4,6 +4,7 @@ from pathlib import Path
 
 from builder.documents import Document
 from builder.errors import InputError
+from builder.evidence.folder import runs_to_follow
 from builder.evidence.subjects import Subject
 from builder.files import write_atomically
 from builder.jobs.images import name_for_nodes
@@ -37,6 +38,7 @@ class EmittedJob(Document):
     nodes: int
     cpu: bool
     driver: str | None
+    follows: tuple[str, ...] = ()
 
 
 def emit_job(test: ClusterTest, subject: Subject, folder: Path, export: Export) -> str:
@@ -79,6 +81,7 @@ def emit_job(test: ClusterTest, subject: Subject, folder: Path, export: Export) 
         nodes=request.nodes,
         cpu=request.cpu,
         driver=request.driver,
+        follows=runs_to_follow(test.workspace, image.digest, passed=False),
     ).write(folder / _RECORD)
     return instructions
 
@@ -89,7 +92,9 @@ def collect_job(workspace: Workspace, tables: Tables, folder: Path) -> tuple[str
         raise InputError(f"{folder} has no {_RECORD}, so `test --emit-job` did not write it.")
     emitted = EmittedJob.read(folder / _RECORD)
     pool = resolve_pool(emitted.pool, emitted.pool_settings, tables)
-    request = Request(emitted.selftest, emitted.cpu, pool, emitted.nodes, driver=emitted.driver)
+    request = Request(
+        emitted.selftest, emitted.cpu, pool, emitted.nodes, driver=emitted.driver, follows=emitted.follows
+    )
     if emitted.launcher == "kubernetes":
         digests = (emitted.digest, emitted.config_digest)
         observation = kubernetes.read_carried_output(folder, emitted.name, digests, emitted.cpu)

@@ -31,6 +31,8 @@ class Request:
     cdi_devices: tuple[str, ...] = ()
     # The driver or branch that is wanted. A scheduler is steered towards it; evidence says what was met.
     driver: str | None = None
+    # A job that is carried away follows the runs that were known when it left. Any other follows all that are now.
+    follows: tuple[str, ...] | None = None
     # These are imported too. They are no part of the checks that the gate demands, so adding one outdates no evidence.
     packages: tuple[str, ...] = ()
     # Relative mounts are in this folder.
@@ -58,6 +60,13 @@ class Request:
     def on_some_gpus(self) -> bool:
         choices = [device.rpartition("=")[2] for device in self.cdi_devices] or [self.gpus]
         return not self.cpu and "all" not in choices
+
+    @property
+    def chosen_gpus(self) -> int | None:
+        """How many GPUs a selection has, or None where it takes all of a machine's."""
+        if not self.on_some_gpus:
+            return None
+        return len(self.cdi_devices) or (int(self.gpus) if self.gpus.isdecimal() else self.gpus.count(",") + 1)
 
     def selftest_arguments(self, on_cluster: bool = False) -> list[str]:
         floor = self.pool.settings.min_bandwidth if self.pool and not self.cpu else None

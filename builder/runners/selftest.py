@@ -7,7 +7,7 @@ from pathlib import Path
 from builder import progress
 from builder.engine.protocol import Engine
 from builder.errors import EnvironmentFault
-from builder.evidence.folder import evidence_path
+from builder.evidence.folder import evidence_path, runs_to_follow
 from builder.evidence.junit import junit_xml
 from builder.evidence.record import Evidence
 from builder.evidence.result import Result, find_result
@@ -62,12 +62,28 @@ def record_run(
         result=result and result.without_user_text(),
         failure=_failure(observation, result),
     )
+    evidence = _placed(evidence, workspace, request)
     path, log = evidence_path(workspace, evidence), redact(observation.stderr)
     write_atomically(path.with_suffix(".log"), log)
     write_atomically(path.with_suffix(".xml"), junit_xml(name, evidence))
     evidence.write(path)
     _warn_of_other_drivers(request, evidence)
     return Tested(evidence, path, log)
+
+
+def _placed(run: Evidence, workspace: Workspace, request: Request) -> Evidence:
+    """Add what the judge cannot observe: which runs came before, and what hardware a blind run was sent to."""
+    pool, follows = request.pool, request.follows
+    follows = runs_to_follow(workspace, run.digest, passed=run.passed) if follows is None else follows
+    saw_every_gpu = run.on_cpu or (run.ranks and all(rank.gpu for rank in run.ranks))
+    asked = request.chosen_gpus or (pool.gpus * run.nodes if pool else None)
+    return run.model_copy(
+        update={
+            "follows": follows,
+            "aimed_at_gpu": pool.gpu if pool and not saw_every_gpu else None,
+            "asked_gpus": None if run.on_cpu or run.ranks else asked,
+        }
+    )
 
 
 def _warn_of_other_drivers(request: Request, evidence: Evidence) -> None:

@@ -26,7 +26,11 @@ class Shop:
 
     def test(self, image, *arguments, **options):
         evidence = make_evidence(getattr(image, "digest", image), *arguments, **options)
+        return self.keep(evidence)
+
+    def keep(self, evidence):
         evidence.write(evidence_path(self.project.matrix.workspace, evidence))
+        return evidence
 
     def tags(self):
         matrix = self.project.matrix

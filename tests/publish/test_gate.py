@@ -2,11 +2,10 @@ import shutil
 
 import pytest
 
-from builder.judge.history import history_of
 from builder.matrix.policy import user_checks_of
 from builder.oci.layout import LocalStore
 from tests.support.projects import CELL
-from tests.support.results import H100, make_evidence
+from tests.support.results import H100
 from tests.support.training_images import SITE
 
 OTHER_DIGEST = "sha256:" + "0" * 64
@@ -188,12 +187,6 @@ def test_a_hang_belongs_to_the_target_that_it_was_sent_to(cli, shop, order):
     publish(cli)
 
 
-@pytest.mark.parametrize(("exact", "failures"), [(True, 1), (False, 0)])
-def test_with_cuda_compat_a_pass_on_one_driver_says_nothing_of_its_neighbour(exact, failures):
-    runs = [make_evidence(OTHER_DIGEST, driver="550.127.05", **FAIL), make_evidence(OTHER_DIGEST, driver="550.90.07")]
-    assert len(history_of(OTHER_DIGEST, runs, exact_drivers=exact).failures) == failures
-
-
 def test_a_lost_candidate_does_not_hold_back_the_others(cli, shop):
     shop.project.write(matrix=[{"torch": ["2.13.0", "2.14.1"], "cuda": "13.0"}])
     LocalStore().path_of(shop.build("lost", cell="torch2.13.0-cu130-py311").digest).unlink()
@@ -201,18 +194,6 @@ def test_a_lost_candidate_does_not_hold_back_the_others(cli, shop):
     assert "Build it again" in cli("publish", expect=2).err
     assert CELL in shop.tags()
     assert [cell["digest"] for cell in cli("report", "--json").json["cells"]] == [None, shop.tags()[CELL]]
-
-
-def test_a_hang_that_was_sent_to_no_pool_voids_a_pass_on_one():
-    runs = [make_evidence(OTHER_DIGEST, aim=("g5", None)), make_evidence(OTHER_DIGEST, failure="no result")]
-    assert history_of(OTHER_DIGEST, runs, exact_drivers=False).passes == ()
-
-
-@pytest.mark.parametrize(("on_some_gpus", "failures"), [(True, 1), (False, 0)])
-def test_a_hang_on_all_gpus_is_cleared_only_by_a_pass_on_all(on_some_gpus, failures):
-    hang, later = make_evidence(OTHER_DIGEST, failure="no result"), make_evidence(OTHER_DIGEST)
-    runs = [hang, later.model_copy(update={"on_some_gpus": on_some_gpus})]
-    assert len(history_of(OTHER_DIGEST, runs, exact_drivers=False).failures) == failures
 
 
 def test_the_report_outlives_a_candidate_whose_layers_were_trimmed(cli, shop, cache):

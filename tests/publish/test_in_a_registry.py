@@ -94,9 +94,10 @@ def test_a_rerun_sends_nothing_and_repairs_a_lost_attachment(cli, shop, reposito
     cli("publish")
     assert {method for method, _ in proxy.seen} <= {"GET", "HEAD"}
     Repository(repository).put_manifest(Index().to_bytes(), shop.tags()[CELL].replace(":", "-"))
-    assert "has no evidence attached" in cli("verify", f"{repository}:{CELL}", expect=1).err
-    cli("publish")
     cli("verify", f"{repository}:{CELL}", "--pool", "g5")
+    cli("publish")
+    listed = json.loads(Repository(repository).get_manifest(shop.tags()[CELL].replace(":", "-")))
+    assert len(listed["manifests"]) == 2
 
 
 def publish_until_killed(proxy, writes):

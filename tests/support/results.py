@@ -9,7 +9,7 @@ from builder.evidence.result import Result
 CHECKS = ("driver", "devices", "collectives", "mpi", "fsdp", "sampler", "eval", "compile", "user")
 A10G, H100 = ("NVIDIA A10G", "8.6"), ("NVIDIA H100 80GB HBM3", "9.0")
 
-_clock = (datetime(2026, 1, 1, tzinfo=timezone.utc) + timedelta(minutes=step) for step in itertools.count())
+_clock = (datetime(2026, 1, 1, tzinfo=timezone.utc) + timedelta(minutes=10 * step) for step in itertools.count())
 
 
 def result_json(level="gpu", gpu=A10G, driver="580.95.05", statuses=None, bandwidth=100.0, **fields):
@@ -50,7 +50,7 @@ def result_json(level="gpu", gpu=A10G, driver="580.95.05", statuses=None, bandwi
 
 
 def make_evidence(digest, launcher="docker", *, efa=False, user_checks=(), failure=None, aim=(None, None), **result):
-    """Each is later than the one before. With `failure`, there is no result."""
+    """Each is later than the one before, beyond any doubt about clocks. With `failure`, there is no result."""
     return Evidence(
         digest=digest,
         identified_by="a test",
