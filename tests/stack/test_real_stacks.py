@@ -1,13 +1,19 @@
 """Real packages on the real torch."""
 
+import json
 import os
+import re
 import shutil
+from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
 
+from builder.engine.protocol import Invocation
 from builder.loader.contents import elf_of, read_contents
 from builder.matrix.config import ImageSection
 from tests.stack.helpers import SITE, pack_sdist, shell
+from tests.stack.installed_files import files_from_uv, files_of_image
 from tests.support.projects import CELL, Project
 
 pytestmark = pytest.mark.stack
@@ -57,18 +63,68 @@ def team(real_cell, tmp_path, monkeypatch, engine):
     return Project(tmp_path, tmp_path, ImageSection().torch_index)
 
 
-def errors_of_audit(cli):
-    return [found for found in cli("audit", CELL, "--json").json["findings"] if found["severity"] == "error"]
+def errors_of_audit(cli, cell=CELL):
+    return [
+        found for found in cli("audit", cell, "--json", expect=None).json["findings"] if found["severity"] == "error"
+    ]
 
 
-def test_a_transformers_stack_passes_pip_check_the_audit_and_the_self_test(cli, team, engine):
-    (team.folder / "requirements.txt").write_text("torchvision\ntransformers\ndatasets\naccelerate\n")
-    modules = ["torchvision.ops", "transformers", "datasets", "accelerate"]
-    team.write({"requirements": "requirements.txt"}, pools=POOLS, selftest={"imports": modules})
-    cli("build")
+def build_as_uv_would(cli, team, packages, *, torch="2.14.1", strays=(), image=None, **tables):
+    """uv's winner for a stray file is whichever it happens to write last."""
+    team.write({"packages": packages, **(image or {})}, [{"torch": torch, "cuda": "13.0"}], pools=POOLS, **tables)
+    cell = cli("build", "--json").json["images"][0]["cell"]
+    ours, theirs = files_of_image(team.image(cell)), files_from_uv(team.lock(cell))
+    assert len(ours) > 10_000 and ours.keys() == theirs.keys()
+    assert {path.rpartition("site-packages/")[2] for path in ours if ours[path] != theirs[path]} <= set(strays)
+    return cell
+
+
+def results_of(program, engine, image, *command, env=None, mounts=()):
+    files = {"/program.py": Path(__file__).with_name("programs") / program}
+    invocation = Invocation(
+        [*command, "/program.py"], env or {}, "4242", large_shared_memory=True, mounts=mounts, files=files
+    )
+    ending = engine.run(image, invocation)
+    assert ending.exit_code == 0, ending.stdout + ending.stderr
+    return re.findall(r"^RESULT (.*)", ending.stdout, re.MULTILINE)
+
+
+def test_vllm(cli, team):
+    cell = build_as_uv_would(cli, team, ["vllm==0.35.0"], torch="2.14.0", strays=["build_backend.py"])
+    assert team.image(cell).config.env["CUDA_HOME"] == f"{SITE}/nvidia/cu13"
+    assert errors_of_audit(cli, cell) == []
+
+
+def test_fine_tuning_lowers_a_real_models_loss_on_two_ranks(cli, team, engine, session_cache, tool):
+    model = session_cache / "distilgpt2"
+    download = ("tool", "run", "--from", "huggingface-hub", "hf", "download", "distilbert/distilgpt2")
+    tool(find_uv_bin(), *download, "config.json", "tokenizer.json", "model.safetensors", "--local-dir", model)
+    packages = ["transformers", "peft", "trl", "datasets", "accelerate", "bitsandbytes", "torchvision"]
+    build_as_uv_would(cli, team, packages, selftest={"imports": ["torchvision.ops", "transformers", "peft", "trl"]})
     assert shell(engine, team.image(), "pip check") == ["No broken requirements found."]
+    torchrun = ("torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1")
+    env = {"HOME": "/tmp", "GLOO_SOCKET_IFNAME": "lo"}
+    printed = results_of("fine_tune.py", engine, team.image(), *torchrun, env=env, mounts=[f"{model}:/model:ro"])
+    first, second = sorted(map(json.loads, printed), key=lambda result: result["rank"])
+    print(first)
+    assert second == first | {"rank": 1} and first["losses"][1] < 0.8 * first["losses"][0]
     assert errors_of_audit(cli) == []
     cli("test", "--cpu")
+
+
+def test_vision_graphs_and_reinforcement_learning(cli, team):
+    vision = ["lightning", "timm", "albumentations", "opencv-python-headless", "onnx", "tensorboard"]
+    build_as_uv_would(cli, team, [*vision, "torch-geometric", "stable-baselines3", "ray[tune]"])
+    assert errors_of_audit(cli) == []
+
+
+def test_deepspeed_and_cpp_extension_find_an_nvcc_that_compiles_and_links(cli, team, engine):
+    build_as_uv_would(cli, team, ["deepspeed", "nvidia-cuda-nvcc", "nvidia-cuda-cccl"], image={"source": ["deepspeed"]})
+    assert team.lock().source_of("deepspeed").file.endswith(".tar.gz")
+    assert shell(engine, team.image(), "pip check") == ["No broken requirements found."]
+    env = {"HOME": "/tmp", "TORCH_CUDA_ARCH_LIST": "9.0"}
+    assert results_of("compile_kernel.py", engine, team.image(), "python", env=env) == ["130 13 (13, 0)"]
+    assert errors_of_audit(cli) == []
 
 
 def test_a_cuda_extension_gets_the_pools_architectures(cli, team, engine):
@@ -83,12 +139,3 @@ def test_a_cuda_extension_gets_the_pools_architectures(cli, team, engine):
     assert "has no kernels for T4 (sm_75), only sm_86 sm_90" in " ".join(elsewhere.split())
     script = "pip check; python -c 'import torch, twice; print(twice.gpus())'"
     assert shell(engine, team.image(), script) == ["No broken requirements found.", "0"]
-
-
-def test_deepspeed_builds_from_its_source_package(cli, team, engine):
-    team.write({"source": ["deepspeed"]}, pools=POOLS)
-    cli("build")
-    assert team.lock().source_of("deepspeed").file.endswith(".tar.gz") and team.lock().version_of("hjson")
-    assert errors_of_audit(cli) == []
-    lines = shell(engine, team.image(), "pip check; python -c 'import deepspeed; print(deepspeed.__version__)'")
-    assert (lines[0], lines[-1]) == ("No broken requirements found.", team.lock().version_of("deepspeed"))
