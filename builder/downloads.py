@@ -85,7 +85,7 @@ def _chunks(
     url: str, login: tuple[str, str] | None, certificate_file: str | None, proxy: str | None
 ) -> Iterator[bytes]:
     if url.startswith("file:"):
-        path = Path(unquote(urlsplit(url).path))
+        path = _path_of(url)
         if not path.is_file():
             raise InputError(f"{path} does not exist.")
         return read_chunks(path)
@@ -103,12 +103,20 @@ def fetch_range(
     proxy: str | None = None,
 ) -> bytes | None:
     """None means that it cannot be had. A whole download then either works or says why not."""
-    with suppress(HttpError, requests.RequestException):
+    with suppress(HttpError, OSError):
+        if url.startswith("file:"):
+            with _path_of(url).open("rb") as file:
+                file.seek(start)
+                return file.read(size)
         last = start + size - 1
         with _get(url, login, certificate_file, proxy, {"Range": f"bytes={start}-{last}"}) as response:
             if response.headers.get("Content-Range", "").startswith(f"bytes {start}-{last}/"):
                 return response.content
     return None
+
+
+def _path_of(url: str) -> Path:
+    return Path(unquote(urlsplit(url).path))
 
 
 def _get(

@@ -1,6 +1,5 @@
 """Checks that a set of wheels makes one consistent environment."""
 
-import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +9,7 @@ from functools import cached_property
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from builder.cache import Memo
 from builder.errors import InputError
 from builder.rules.overwrites import Shipment, harm_of, is_leftover, is_module, top_module
 from builder.wheels.listing import Listing
@@ -86,9 +86,15 @@ class _Clash:
         strays = {top_module(path): path for path in self.relative_paths if is_module(path, writers)}
         for module in (module for module in strays if not is_leftover(module)):
             for listing, writer in zip(listings, writers, strict=True):
-                if any(_imports(file, module) for file in self._code_of(open_wheel(listing.wheel), writer)):
+                if self._is_imported(module, listing.wheel, writer, open_wheel):
                     return f"the module {strays[module]}, which {listing.wheel.name} imports"
         return None
+
+    def _is_imported(self, module: str, wheel: LockedWheel, writer: Shipment, open_wheel: Open) -> bool:
+        memo = Memo("imports", wheel.sha256, module)
+        if (known := memo.get()) is None:
+            memo.set(known := any(_imports(file, module) for file in self._code_of(open_wheel(wheel), writer)))
+        return bool(known)
 
     def _code_of(self, wheel: Wheel, writer: Shipment) -> Iterator[LayerFile]:
         for file in wheel.shipped_files:
@@ -112,7 +118,7 @@ def _clashes(listings: Sequence[Listing], omission: Omission) -> list[_Clash]:
             if listings[winner := files.setdefault(path, position)].files[path] != content:
                 paths[position, winner].append(path)
             folder = path
-            while (folder := posixpath.dirname(folder)) not in folders:
+            while (folder := folder.rpartition("/")[0]) not in folders:
                 folders[folder] = position
     for path in files.keys() & folders.keys():
         if files[path] == folders[path]:
@@ -128,4 +134,4 @@ def _imports(file: LayerFile, module: str) -> bool:
     source = file.content if isinstance(file.content, bytes) else file.content.read()
     name = rf"{re.escape(module)}(\.[\w.]+)?"
     statement = rf"(?m)^[ \t]*(from {name} import |import {name}( as \w+)?\s*(,|#|$))"
-    return bool(re.search(statement.encode(), source))
+    return module.encode() in source and bool(re.search(statement.encode(), source))

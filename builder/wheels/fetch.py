@@ -57,10 +57,10 @@ def start_downloads(
 
 
 def addresses(wheels: Sequence[LockedWheel], resolver: Resolver, torch_index: str) -> dict[LockedWheel, str]:
-    """Where servers have those of the wheels that come from an index."""
+    """The address of each of the wheels that comes from an index or a folder of wheels."""
     indexed = [wheel for wheel in wheels if not _request_for(wheel, resolver)]
     offers = _locate(indexed, resolver, torch_index)
-    return {wheel: offers[wheel.name].url for wheel in indexed if not offers[wheel.name].url.startswith("file:")}
+    return {wheel: offers[wheel.name].url for wheel in indexed}
 
 
 def _request_for(wheel: LockedWheel, resolver: Resolver) -> PackageRequest | None:
