@@ -10,7 +10,7 @@ import pytest
 from uv import find_uv_bin
 
 from builder.engine.protocol import Invocation
-from builder.loader.contents import elf_of, read_contents
+from builder.loader.contents import elf_of, read_contents, text_of
 from builder.matrix.config import ImageSection
 from tests.stack.helpers import SITE, pack_sdist, shell
 from tests.stack.installed_files import files_from_uv, files_of_image
@@ -69,9 +69,9 @@ def errors_of_audit(cli, cell=CELL):
     ]
 
 
-def build_as_uv_would(cli, team, packages, *, torch="2.14.1", strays=(), image=None, **tables):
+def build_as_uv_would(cli, team, packages, *, torch="2.14.1", strays=(), **tables):
     """uv's winner for a stray file is whichever it happens to write last."""
-    team.write({"packages": packages, **(image or {})}, [{"torch": torch, "cuda": "13.0"}], pools=POOLS, **tables)
+    team.write({"packages": packages}, [{"torch": torch, "cuda": "13.0"}], pools=POOLS, **tables)
     cell = cli("build", "--json").json["images"][0]["cell"]
     ours, theirs = files_of_image(team.image(cell)), files_from_uv(team.lock(cell))
     assert len(ours) > 10_000 and ours.keys() == theirs.keys()
@@ -119,11 +119,21 @@ def test_vision_graphs_and_reinforcement_learning(cli, team):
 
 
 def test_deepspeed_and_cpp_extension_find_an_nvcc_that_compiles_and_links(cli, team, engine):
-    build_as_uv_would(cli, team, ["deepspeed", "nvidia-cuda-nvcc", "nvidia-cuda-cccl"], image={"source": ["deepspeed"]})
+    build_as_uv_would(cli, team, ["deepspeed", "nvidia-cuda-nvcc"])
     assert team.lock().source_of("deepspeed").file.endswith(".tar.gz")
     assert shell(engine, team.image(), "pip check") == ["No broken requirements found."]
     env = {"HOME": "/tmp", "TORCH_CUDA_ARCH_LIST": "9.0"}
     assert results_of("compile_kernel.py", engine, team.image(), "python", env=env) == ["130 13 (13, 0)"]
+    assert errors_of_audit(cli) == []
+
+
+def test_another_cudnn_and_omit_leave_torchs_layer_shared(cli, team, real_cell):
+    team.write({"overrides": ["nvidia-cudnn-cu13>9.24.0.43"], "omit": ["nvidia/cudnn/include"]}, pools=POOLS)
+    cli("build")
+    files, version = read_contents(team.image()).files, team.lock().version_of("nvidia-cudnn-cu13")
+    assert f"Requires-Dist: nvidia-cudnn-cu13=={version};" in text_of(files, f"{SITE}/torch-2.14.1.dist-info/METADATA")
+    assert files.names(f"{SITE}/nvidia/cudnn") == ["lib"]
+    assert team.image().layers[files.find(f"{SITE}/torch/version.py").layer] in real_cell.image.layers
     assert errors_of_audit(cli) == []
 
 

@@ -57,7 +57,7 @@ def make_nccl(folder, version, *, cuda_major=13, symbols=NCCL_SYMBOLS, really=No
     return make_wheel(folder, f"nvidia-nccl-cu{cuda_major}", version, files)
 
 
-def make_torch(folder, version="2.14.1", cuda="13.0", *, nccl="2.30.7", runtime=None, files=None):
+def make_torch(folder, version="2.14.1", cuda="13.0", *, nccl="2.30.7", runtime=None, files=None, needs=()):
     """torch and the NVIDIA wheels that it requires. `cuda=None` gives a CPU build."""
     build = f"{version.partition('+')[0]}+{'cu' + cuda.replace('.', '') if cuda else 'cpu'}"
     files = {
@@ -79,7 +79,7 @@ def make_torch(folder, version="2.14.1", cuda="13.0", *, nccl="2.30.7", runtime=
         requires = [f'nvidia-nccl-cu{major}=={nccl}; platform_system == "Linux"', f"nvidia-cuda-runtime=={runtime}"]
         make_nccl(folder, nccl, cuda_major=major)
         make_wheel(folder, "nvidia-cuda-runtime", runtime, {"nvidia/__init__.py": "", "nvidia/cudart.txt": runtime})
-    return make_wheel(folder, "torch", version, files, requires=requires, scripts={"torchrun": "torch:main"})
+    return make_wheel(folder, "torch", version, files, requires=[*requires, *needs], scripts={"torchrun": "torch:main"})
 
 
 def make_torchvision(folder, version, cuda, requires="torch"):
