@@ -50,6 +50,12 @@ def test_a_recorded_file_that_is_gone(audit, path, severity):
     assert all(path in found.message for found in result.findings)
 
 
+def test_tritons_own_header_is_not_like_other_headers(audit):
+    header = "triton/backends/nvidia/include/cuda.h"
+    result = audit(wheel("triton", "3.2.0", {header: ""}), whiteout(f"{SITE}/{header}"))
+    assert answers(result) == [("warning", "jit-toolchain", "triton")]
+
+
 def test_records_that_need_not_match_the_files(audit):
     package, gone = wheel("ops", "1", {"ops/layers.py": ""}), whiteout(f"{SITE}/ops/layers.py")
     assert audit(package, gone, {f"{SITE}/ops/layers.pyc": ""}).is_clean

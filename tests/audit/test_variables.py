@@ -13,6 +13,7 @@ ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
     [
         (ALLOCATOR, "expandable_segments:true", "takes True or False"),
         (ALLOCATOR, "expandable_segments=True", "OPTION:VALUE"),
+        (ALLOCATOR, "max_split_size_mb:64;garbage_collection_threshold:0.6", "between commas"),
         (ALLOCATOR, "expandable_segment:True", "Did you mean 'expandable_segments'?"),
         (ALLOCATOR, "backend:native,max_split_size_mb:16", "20 or more"),
         (ALLOCATOR, "garbage_collection_threshold:80", "between 0 and 1"),

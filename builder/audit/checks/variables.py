@@ -113,8 +113,8 @@ def _check_allocator(env: Mapping[str, str], torch: str) -> Iterator[Finding]:
     lead = f"With {name}={env[name]}, CUDA does not start"
     for option in re.findall(r"(?:\[[^]]*\]|[^,])+", "".join(env[name].split())):
         key, colon, value = option.partition(":")
-        if not colon:
-            yield finding("bad-variable", f"{lead}: '{option}' is not written as OPTION:VALUE.")
+        if not colon or (":" in value and not value.startswith("[")):
+            yield finding("bad-variable", f"{lead}: it takes OPTION:VALUE pairs between commas, and not '{option}'.")
         elif key in _ALLOCATOR_OPTIONS:
             if not (values := _ALLOCATOR_OPTIONS[key]).accepts(value):
                 yield finding("bad-variable", f"{lead}: {key} takes {values.described}.")

@@ -27,7 +27,7 @@ def check_torch_build(inventory: Inventory) -> Iterator[Finding]:
         yield finding("cpu-torch", f"torch {torch.version} in {torch.folder} is {kind}.")
     for name in COMPANIONS:
         if companion := inventory.distribution(name):
-            yield from _check_companion(inventory, torch, companion)
+            yield from (found.about(name) for found in _check_companion(inventory, torch, companion))
 
 
 def check_overwrites(inventory: Inventory) -> Iterator[Finding]:
