@@ -26,8 +26,9 @@ behaviour = os.environ.get("STAND_IN")
 if behaviour and zipfile.is_zipfile(sys.orig_argv[1]):
     mounts = [line.split() for line in open("/proc/self/mounts")]
     shm = [options for _, path, _, options, *_ in mounts if path == "/dev/shm"][-1]
-    names = ("CUDA_VISIBLE_DEVICES", "SLURMD_NODENAME", "TEXT")
+    names = ("CUDA_VISIBLE_DEVICES", "SLURMD_NODENAME", "GPU_SELFTEST_NODE", "TEXT")
     saw = {{"arguments": sys.orig_argv[2:], "shm": shm, **{{name: os.environ.get(name) for name in names}}}}
+    saw["data"] = os.path.isdir("/data") and [os.listdir("/data"), os.access("/data", os.W_OK)]
     sys.stderr.write("SAW " + json.dumps(saw) + "\\n")
     if behaviour == "hang":
         signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
@@ -38,7 +39,8 @@ if behaviour and zipfile.is_zipfile(sys.orig_argv[1]):
 """
 _TORCHRUN = """#!/opt/venv/bin/python
 import json, os, sys
-sys.stdout.write("SAW " + json.dumps({"arguments": sys.argv[1:], "folder": os.getcwd()}) + "\\n")
+saw = {"arguments": sys.argv[1:], "folder": os.getcwd(), "data": os.path.isdir("/data")}
+sys.stdout.write("SAW " + json.dumps(saw) + "\\n")
 """
 
 # Text that a shell, sbatch, srun, YAML or the kubelet would each like to interpret.

@@ -42,19 +42,29 @@ def hanging_pod(kubectl, start_cli, image):
     return process, pod["metadata"]["name"]
 
 
-def test_two_pods_give_evidence_for_the_staged_digest(cli, kubectl, pool, image, small):
+def test_two_pods_give_evidence_for_the_staged_digest(cli, kubectl, pool, image, small, tmp_path):
+    (tmp_path / "data/model").mkdir(parents=True)
     text = "$(MASTER_ADDR) $$ 'é'\n"
     kubectl("create", "namespace", "team")
     kubectl("create", "serviceaccount", "trainer", "--namespace=team")
     place = {"context": "test", "namespace": "team", "service_account": "trainer"}
-    pool(tables={"selftest": {"commands": [f"{text}x"]}}, env={"TEXT": f"{text}x"}, shm="200Mi", **place)
+    pool(
+        tables={"selftest": {"commands": [f"{text}x"], "mounts": f"{tmp_path}/data:/data:ro"}},
+        env={"TEXT": f"{text}x"},
+        shm="200Mi",
+        **place,
+    )
     (run,) = cli("test", image, "--pool", "p", "--cpu", "--nodes", 2, "--json").json["runs"]
     evidence, pods = run["evidence"], sightings(log_of(run))
     assert (evidence["digest"], evidence["launcher"]) == (small.digest, "kubernetes")
     assert evidence["identified_by"] == f"pod image ID {small.digest}"
     # Both pods ran on the one node that there is.
     assert evidence["nodes"] == 1
-    assert [pod["arguments"] for pod in pods] == [["--nodes=2", "--deadline=900", "--cpu", f"--command={text}x"]] * 2
+    assert [pod["arguments"] for pod in pods] == [
+        ["--nodes=2", "--deadline=900", "--cpu", "--keep-network", f"--command={text}x"]
+    ] * 2
+    node = kubectl.items("nodes")[0]["metadata"]["name"]
+    assert [(pod["data"], pod["GPU_SELFTEST_NODE"]) for pod in pods] == [([["model"], False], node)] * 2
     assert all(pod["TEXT"] == f"{text}x" and "size=204800k" in pod["shm"] for pod in pods)
 
 
@@ -156,7 +166,7 @@ def test_a_deployed_job_gets_its_text_unchanged(cli, tool, kubectl, pool, image)
     kubectl("wait", "job/train", "--for=condition=Complete", "--timeout=10m")
     for rank, pod in enumerate(pod["metadata"]["name"] for pod in kubectl.items("pods")):
         (preflight,), (training,) = (sightings(kubectl("logs", pod, "-c", name)) for name in ("selftest", "train"))
-        assert preflight["arguments"] == ["--nodes=2", "--deadline=900", "--cpu"]
+        assert preflight["arguments"] == ["--nodes=2", "--deadline=900", "--cpu", "--keep-network"]
         assert training["arguments"][:2] == [f"--node-rank={rank}", "--master-addr=train-0.train"]
         # torchrun halves the dollars again.
         assert training["arguments"][7:] == [text.replace("$", "$$") for text in AWKWARD]

@@ -155,7 +155,8 @@ def test_a_carried_sqsh_job_gives_evidence_once(cli, pool, image, small, tmp_pat
 
 def test_a_deployed_job_gets_its_text_unchanged(slurm, cli, pool, image, tmp_path):
     comment = 'it\'s "#1" \\ $HOME'
-    pool(options=[f"--comment={comment}", "--output=train.log"])
+    (tmp_path / "my data/model").mkdir(parents=True)
+    pool(tables={"selftest": {"mounts": "my data:/data:ro"}}, options=[f"--comment={comment}", "--output=train.log"])
     cli("export", image, "--pool", "p")
     deploy = ("deploy", "slurm", image, "--pool", "p", "--nodes", 2, "--preflight", "--allow-unvalidated")
     job, state = slurm.run_batch(cli(*deploy, "--", "train.py", *AWKWARD).out)
@@ -163,7 +164,7 @@ def test_a_deployed_job_gets_its_text_unchanged(slurm, cli, pool, image, tmp_pat
     assert slurm("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%P %k") == f"usual {comment}\n"
     tasks = sightings((tmp_path / "train.log").read_text())
     preflight, training = tasks[:4], sorted(tasks[4:], key=lambda task: task["arguments"])
-    assert all(task["arguments"] == ["--deadline=900"] for task in preflight)
+    assert all(task["arguments"] == ["--deadline=900", "--keep-network"] for task in preflight)
     assert [task["arguments"] for task in training] == [
         [
             *(f"--node-rank={rank}", "--master-addr=127.0.0.1", f"--master-port={20000 + int(job)}"),
@@ -173,7 +174,8 @@ def test_a_deployed_job_gets_its_text_unchanged(slurm, cli, pool, image, tmp_pat
         ]
         for rank in range(2)
     ]
-    assert training[0]["folder"] == str(tmp_path)
+    assert (training[0]["folder"], training[0]["data"]) == (str(tmp_path), False)
+    assert all(task["data"] == [["model"], False] for task in preflight)
 
 
 def test_a_failed_preflight_stops_the_training(slurm, cli, pool, image, tmp_path):
@@ -181,4 +183,6 @@ def test_a_failed_preflight_stops_the_training(slurm, cli, pool, image, tmp_path
     cli("export", image, "--pool", "p")
     script = cli("deploy", "slurm", image, "--pool", "p", "--preflight", "--allow-unvalidated", "--", "train.py").out
     assert slurm.run_batch(script)[1] == "FAILED"
-    assert [task["arguments"] for task in sightings((tmp_path / "train.log").read_text())] == [["--deadline=900"]] * 2
+    assert [task["arguments"] for task in sightings((tmp_path / "train.log").read_text())] == [
+        ["--deadline=900", "--keep-network"]
+    ] * 2

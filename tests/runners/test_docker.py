@@ -36,10 +36,23 @@ def test_a_pass_is_evidence_for_exactly_that_digest(cli, built, engine):
     answer = cli("test", "--cpu", "--json")
     [run] = answer.json["runs"]
     assert (run["passed"], run["evidence"]["digest"], run["evidence"]["launcher"]) == (True, image.digest, "docker")
-    assert """'--cpu', '--import=numpy', "--command=--x; echo '$HOME'"]""" in answer.err
+    assert """'--package=stand-in-suite', '--import=numpy', "--command=--x; echo '$HOME'"]""" in answer.err
     assert "user <passed>" not in answer.out and "$HOME" not in answer.out
     assert not containers_of(engine, image)
     cli("publish", "--cpu")
+
+
+def test_a_mount_is_relative_to_the_matrix_and_must_exist(cli, built, buildable):
+    built("pass", selftest={"mounts": "my data:/data:ro"})
+    assert "my data is not a folder" in cli("test", "--cpu", expect=2).err
+    (buildable.folder / "my data/model").mkdir(parents=True)
+    assert "data: ['model'] False" in cli("test", "--cpu").err
+
+
+def test_release_points_out_code_that_no_check_runs(cli, buildable):
+    (buildable.folder / "train.py").touch()
+    buildable.write({"packages": ["stand-in-suite"], "files": {"/app/train.py": "train.py"}})
+    assert "your own code (/app/train.py), and no check runs it" in " ".join(cli("release", "--cpu").err.split())
 
 
 def test_a_failed_check_gets_the_catalogues_fix_and_a_junit_failure(cli, built):

@@ -18,6 +18,8 @@ _ANSWER_FOR_THE_SUITE = """
 import os, sys, time
 if any("gpu-selftest" in argument for argument in sys.orig_argv[1:2]):
     print("arguments:", sys.orig_argv[2:], file=sys.stderr)
+    if os.path.isdir("/data"):
+        print("data:", os.listdir("/data"), os.access("/data", os.W_OK), file=sys.stderr)
     behaviour = os.environ.get("STAND_IN", "pass")
     if behaviour == "hang":
         time.sleep(3600)

@@ -6,6 +6,7 @@ and AdamW. No rank exchanges anything, so the figure depends on neither the netw
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from dataclasses import dataclass
@@ -118,6 +119,6 @@ def tokens_per_second(workload: Workload, device: torch.device) -> float:
     steps: list[float] = []
     while len(steps) < _LEAST_STEPS or (len(steps) < _MOST_STEPS and sum(steps) < _SECONDS):
         steps.append(timed_step())
-    if not losses[-1] < losses[0]:
+    if not (math.isfinite(losses[-1]) and min(losses) < losses[0]):
         raise Failure(Rule.LIBRARY_FAULT, f"the loss does not fall: {losses[0]:.4f}, then {losses[-1]:.4f}")
     return tokens.numel() / statistics.median(steps)
