@@ -77,7 +77,8 @@ def start_cli(tmp_path):
     processes = []
 
     def start(*arguments):
-        command = [sys.executable, "-m", "builder", *map(str, arguments)]
+        # A suite that was started as a background job ignores Ctrl-C, and its children would too.
+        command = ["env", "--default-signal=INT", sys.executable, "-m", "builder", *map(str, arguments)]
         processes.append(subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True))
         return processes[-1]
 
