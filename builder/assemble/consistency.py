@@ -1,9 +1,11 @@
 """What `build` refuses in a set of wheels. `lock` asks the same of their listings, before anything is built."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from builder.assemble.steps import InstallPackages
 from builder.cache import Memo
+from builder.errors import EnvironmentFault
 from builder.parallel import TRANSFERS, parallel_map, thread_pool
 from builder.wheels.conflicts import Open, refuse_other_nccl_pins, refuse_overwrites
 from builder.wheels.fetch import cached_wheel, missing_wheels
@@ -13,6 +15,7 @@ from builder.wheels.lockfile import LockedWheel
 from builder.wheels.supply import Supply
 from builder.wheels.venv import Venv
 from builder.wheels.wheel import Wheel
+from builder.wheels.zips import BadWheel
 
 # Raise it when the same wheels would get another answer.
 _RULES = 1
@@ -40,9 +43,10 @@ def foresee(step: InstallPackages, venv: Venv, supply: Supply | None) -> list[st
     )
     if (notes := memo.get()) is None:
         shelf, wheels = _Shelf(venv, supply), lowest_first(step.wheels.wheels)
-        listings = shelf.listings(wheels)
         try:
-            notes = refuse_inconsistent(listings, step, shelf.open)
+            with dropping_damaged(wheels):
+                listings = shelf.listings(wheels)
+                notes = refuse_inconsistent(listings, step, shelf.open)
         except _OutOfReach:
             return []
         if len(listings) == len(wheels):
@@ -50,8 +54,19 @@ def foresee(step: InstallPackages, venv: Venv, supply: Supply | None) -> list[st
     return list(notes)
 
 
+@contextmanager
+def dropping_damaged(wheels: Sequence[LockedWheel]) -> Iterator[None]:
+    """A wheel that cannot be read is the package's fault only if the cache's copy still has its hash."""
+    try:
+        yield
+    except BadWheel:
+        if damaged := [wheel.file for wheel in wheels if cached_wheel(wheel).drop_if_damaged()]:
+            raise EnvironmentFault(f"The cache's {damaged[0]} was damaged and is now dropped. Try again.") from None
+        raise
+
+
 class _OutOfReach(Exception):
-    pass
+    """A wheel is needed whole, and the cache lacks it."""
 
 
 class _Shelf:

@@ -11,12 +11,11 @@ from typing import Literal
 
 from builder import progress
 from builder.assemble.bytecode import Compiler, source_batches
-from builder.assemble.consistency import refuse_inconsistent
+from builder.assemble.consistency import dropping_damaged, refuse_inconsistent
 from builder.assemble.steps import InstallPackages
 from builder.assemble.workbench import Workbench
 from builder.cache import Memo, cache_dir
 from builder.downloads import CachedFile
-from builder.errors import EnvironmentFault
 from builder.files import require_space
 from builder.oci.image import Layer
 from builder.oci.layer_memo import LayerMemo
@@ -32,7 +31,6 @@ from builder.wheels.splice import LayerFile, splice_layer
 from builder.wheels.supply import Supply
 from builder.wheels.venv import Venv
 from builder.wheels.wheel import Wheel
-from builder.wheels.zips import BadWheel
 
 # Raised whenever the same wheels would give other layer bytes.
 LAYER_FORMAT = 1
@@ -132,15 +130,8 @@ def _wheelhouse(
     supply: Supply,
     advance: progress.Advance,
 ) -> Iterator[_Wheelhouse]:
-    with thread_pool(TRANSFERS) as pool:
-        try:
-            yield _Wheelhouse(read, supply.start_downloads(missing, pool, advance))
-        except BadWheel:
-            if damaged := [wheel.file for wheel in installed.wheels if cached_wheel(wheel).drop_if_damaged()]:
-                raise EnvironmentFault(
-                    f"The cache's {damaged[0]} was damaged and is now dropped. Build again."
-                ) from None
-            raise
+    with thread_pool(TRANSFERS) as pool, dropping_damaged(installed.wheels):
+        yield _Wheelhouse(read, supply.start_downloads(missing, pool, advance))
 
 
 @dataclass(frozen=True)

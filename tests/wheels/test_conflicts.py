@@ -4,6 +4,7 @@ import hashlib
 import json
 import random
 import re
+import shutil
 
 import pytest
 
@@ -88,6 +89,15 @@ def test_lock_refuses_an_unsafe_member_too_many_files_and_another_nccl_pin(cli, 
     for name, cause in causes.items():
         project.write({"packages": [name]}, [{"torch": "2.14.1", "cuda": "13.0", "nccl": "2.32.3"}])
         assert cause in cli("lock", expect=2).err
+
+
+def test_a_damaged_copy_in_the_cache_is_not_blamed_on_the_package(cli, project, cache):
+    cli("lock")
+    shutil.rmtree(cache / "memos")
+    copy = next(cache.glob("downloads/*/pip-*.whl"))
+    copy.write_bytes(bytes(copy.stat().st_size))
+    assert "was damaged and is now dropped" in cli("lock", expect=3).err
+    cli("lock")
 
 
 @pytest.mark.parametrize("key", ["files", "system_files"])
