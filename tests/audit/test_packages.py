@@ -126,6 +126,18 @@ def test_an_optional_module_is_a_note(audit):
     assert answers(audit(wheel("jit", "1", files))) == [("info", "missing-library", "jit")]
 
 
+def test_optional_parts_for_torch_or_cuda_do_not_block(audit):
+    def severity(part, requires=()):
+        package = wheel("points", "1", {f"points/_core.{MODULE}": library(), "points/ops.so": part}, requires)
+        return [found.severity for found in audit(package).findings]
+
+    for_another_torch = library(imports=["_ZN3c104goneEv"], needs=["libc10.so"])
+    assert severity(for_another_torch) == ["warning"]
+    assert severity(for_another_torch, requires=["torch"]) == ["error"]
+    assert severity(library(needs=["libcudart.so.11.0"])) == ["warning"]
+    assert severity(library(needs=["libcutensor.so.2"])) == ["info"]
+
+
 def test_a_newer_libstdcxx_is_not_blamed_on_torch(audit):
     old, new = (library("libstdc++.so.6", defines=["_Znwm"], version=f"GLIBCXX_3.4.{number}") for number in (28, 32))
     package = wheel("fast", "1", {f"fast/_core.{MODULE}": library(imports=["_Znwm"], needs=[new])})

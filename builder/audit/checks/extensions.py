@@ -56,8 +56,12 @@ def _check_package(job: Simulation, package: str, extensions: Sequence[Extension
     # Beside modules, a plain library is most often a plugin. A package that has only such libraries opens them itself.
     core = {it.family for it in extensions if inventory.is_module(it.path) or it.uses_torch} or set(families)
     in_core = [obstacle for family, obstacle in broken.items() if family in core]
-    if errors := [obstacle.finding for obstacle in in_core if obstacle.finding.severity == "error"]:
-        return errors[0]
+    # A package such as Open3D does not require torch, and its other modules load without its operators for torch.
+    has_plain_part = any(it.family in core - set(broken) and not it.uses_torch for it in extensions)
+    is_torch_optional = has_plain_part and package not in inventory.dependents_of("torch")
+    for obstacle in in_core:
+        if not (_is_mild(obstacle) or (is_torch_optional and obstacle.extension.uses_torch)):
+            return obstacle.finding
     if not broken:
         return None
     # torch's companions document their FFmpeg and SoX parts as optional, however many they are.
@@ -100,10 +104,10 @@ def _unusable(
 
 
 def _partly_usable(inventory: Inventory, package: str, obstacles: Sequence[_Obstacle]) -> Finding:
-    """A part for the GPU earns a warning, as does one for torch in a package that the team installed."""
+    """A missing library is a note, unless the part is for torch and the team installed the package."""
     for obstacle in obstacles:
         is_wanted = obstacle.extension.uses_torch and not inventory.dependents_of(package)
-        if is_wanted or not obstacle.missing or any(map(CUDA_LIBRARY.match, obstacle.missing)):
+        if is_wanted or obstacle.finding.rule != "missing-library":
             found = obstacle.finding
             return finding(
                 found.rule, f"A part of {package} does not load. {found.message}", severity="warning", fix=found.fix
@@ -123,7 +127,7 @@ def _obstacles(job: Simulation, extension: Extension) -> Iterator[_Obstacle]:
     if extension.uses_torch and not job.torch_steps:
         return
     failures = image_failures(opened) + _borrowed(inventory, extension, opened)
-    yield from _failures(extension, failures)
+    yield from _failures(inventory, extension, failures)
     if not opened.new or any(TORCH_LIBRARY.fullmatch(failure.name) for failure in failures):
         return
     # Binding every module's symbols is slow, and in a plain wheel they go missing only behind another copy.
@@ -150,10 +154,10 @@ def _borrowed(inventory: Inventory, extension: Extension, opened: Opened) -> lis
     return failures
 
 
-def _failures(extension: Extension, failures: Sequence[Failure]) -> Iterator[_Obstacle]:
+def _failures(inventory: Inventory, extension: Extension, failures: Sequence[Failure]) -> Iterator[_Obstacle]:
     yield from (_Obstacle(extension, failure_finding(failure)) for failure in failures if failure.path)
     missing = tuple(failure.name for failure in failures if not failure.path)
-    if foreign := [name for name in missing if CUDA_LIBRARY.match(name) or TORCH_LIBRARY.fullmatch(name)]:
+    if foreign := [name for name in missing if _is_of_another_release(inventory, name)]:
         message = (
             f"{extension.path} was built for another torch or CUDA: it needs {some_of(foreign)}, which is missing."
         )
@@ -164,6 +168,13 @@ def _failures(extension: Extension, failures: Sequence[Failure]) -> Iterator[_Ob
         yield _Obstacle(
             extension, finding("missing-library", message, severity="warning", fix=_apt_fix(missing)), missing
         )
+
+
+def _is_of_another_release(inventory: Inventory, name: str) -> bool:
+    """A CUDA library that the image has in no version, such as cuTENSOR, is merely not installed."""
+    stem = f"{name.partition('.so')[0]}.so"
+    is_superseded = CUDA_LIBRARY.match(name) and any(other.startswith(stem) for other in inventory.site_libraries)
+    return bool(is_superseded or TORCH_LIBRARY.fullmatch(name))
 
 
 def _apt_fix(missing: Sequence[str]) -> str:
