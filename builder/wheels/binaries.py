@@ -7,10 +7,12 @@ from pathlib import Path
 from builder.cache import Memo
 from builder.downloads import CachedFile
 from builder.loader.elf import ElfFacts, read_elf
+from builder.loader.gpu_code import common_kernels
 from builder.wheels.lockfile import Binaries
 from builder.wheels.zips import Member, ZipArchive
 
-_KERNEL_LIST = re.compile(rb"\0(sm_\d+[af]?(?: (?:sm|compute)_\d+[af]?)+)\0")
+# This is raised whenever the same wheel would be read differently.
+_READING = 2
 
 
 def cuda_of(wheel: Path, package: str) -> str | None:
@@ -39,7 +41,7 @@ def read_binaries(torch: CachedFile, nccl: CachedFile | None) -> Binaries:
 
 
 def _remembered(wheel: CachedFile, kind: str) -> dict[str, list[str]]:
-    memo = Memo("binaries", kind, wheel.sha256)
+    memo = Memo("binaries", _READING, kind, wheel.sha256)
     facts: dict[str, list[str]] | None = memo.get()
     if facts is None:
         facts = (_about_torch if kind == "torch" else _about_nccl)(ZipArchive(wheel.path))
@@ -48,13 +50,13 @@ def _remembered(wheel: CachedFile, kind: str) -> dict[str, list[str]]:
 
 
 def _about_torch(wheel: ZipArchive) -> dict[str, list[str]]:
-    bindings = wheel.members.get("torch/lib/libtorch_python.so")
-    kernel_lists = _KERNEL_LIST.findall(bindings.read()) if bindings else []
     library = wheel.members.get("torch/lib/libtorch_cuda.so")
-    undefined = _elf(library).undefined if library else ()
+    if library is None:
+        return {"kernels": [], "imports": []}
+    elf = _elf(library)
     return {
-        "kernels": max(kernel_lists, key=len, default=b"").decode().split(),
-        "imports": [symbol for symbol in undefined if symbol.startswith("nccl")],
+        "kernels": list(common_kernels(elf.kernels)),
+        "imports": [symbol for symbol in elf.undefined if symbol.startswith("nccl")],
     }
 
 

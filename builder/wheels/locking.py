@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from builder import progress
 from builder.cache import Memo
 from builder.matrix.recipe import Recipe, Stage
-from builder.wheels.core import find_core
-from builder.wheels.holding import refuse_overriding
+from builder.wheels.core import THE_CELL_ITSELF, find_core
+from builder.wheels.holding import COMPANIONS, refuse_overriding
 from builder.wheels.keeping import Keep
 from builder.wheels.lockfile import Inputs, Lock, LockedBase
 from builder.wheels.remarks import remarks_on
@@ -22,6 +22,7 @@ from builder.wheels.uv_process import MustRun
 def resolve_lock(recipe: Recipe, base: LockedBase, keep: Keep, inspector: SourceInspector) -> Lock:
     recipe = recipe.on_python(base.python_release(recipe.python))
     refuse_overriding(recipe)
+    keep = _without_another_torch(keep, recipe)
     resolver = resolver_for(recipe, base)
     core = find_core(recipe, resolver, keep)
     pinner = SourcePinner(recipe, resolver, core, keep, inspector)
@@ -39,9 +40,17 @@ def resolve_lock(recipe: Recipe, base: LockedBase, keep: Keep, inspector: Source
         wheels=tuple(chosen.wheels),
         sources=tuple(pin.without_tools(torchs) for pin in sorted(pins, key=lambda pin: pin.name)),
     )
-    for remark in remarks_on(recipe, lock, chosen.excluded):
+    for remark in remarks_on(recipe, lock, chosen):
         progress.warn(f"{recipe.name}: {remark}")
     return lock
+
+
+def _without_another_torch(keep: Keep, recipe: Recipe) -> Keep:
+    """A sibling with another torch or CUDA has no pin worth keeping for them."""
+    if keep.lock is None or (keep.lock.inputs.torch, keep.lock.inputs.cuda) == (recipe.torch, recipe.cuda):
+        return keep
+    theirs = (wheel.name for wheel in keep.lock.wheels if wheel.for_torch and THE_CELL_ITSELF.fullmatch(wheel.name))
+    return replace(keep, upgrade={*keep.upgrade, *theirs, *COMPANIONS})
 
 
 @dataclass

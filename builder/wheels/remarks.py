@@ -6,18 +6,18 @@ from builder.errors import did_you_mean
 from builder.matrix.recipe import Recipe
 from builder.rules.versions import numbers
 from builder.wheels.lockfile import Lock
+from builder.wheels.resolve import Chosen
 from builder.wheels.toolchain import NVCC
 
 # A wheel this small has room for little but its own metadata.
 _EMPTY_WHEEL_BYTES = 3000
 
 
-def remarks_on(recipe: Recipe, lock: Lock, excluded: Collection[str]) -> Iterator[str]:
-    """`excluded` holds the names under `exclude` that some package requires."""
+def remarks_on(recipe: Recipe, lock: Lock, chosen: Chosen) -> Iterator[str]:
     requests, versions = recipe.requests, lock.versions
     asked_for = {request.name for request in requests.wanted}
     for name in sorted(set(recipe.exclude)):
-        if name in excluded:
+        if name in chosen.excluded:
             yield f"{name} is left out though a package requires it, so `pip check` will fail in the image."
         elif name not in asked_for:
             yield _unused("exclude", name, "nothing requires", versions)
@@ -33,6 +33,9 @@ def remarks_on(recipe: Recipe, lock: Lock, excluded: Collection[str]) -> Iterato
                 f"{wheel.name} {wheel.version} looks like a placeholder: its wheel has {wheel.size} bytes. "
                 "Add the index that has the real package, or what imports it will fail."
             )
+    for name, newer in chosen.passed_over.items():
+        if name in versions:
+            yield f"{name} is held to {versions[name]}, because {newer[0]} is not built for CUDA {recipe.cuda}."
     if NVCC in versions and NVCC not in asked_for:
         yield f"{NVCC} is held to {versions[NVCC]} for CUDA {recipe.cuda}, where plain uv may take a newer one."
 

@@ -43,6 +43,8 @@ class Chosen:
     sources: list[Resolved]
     # These are the names under `exclude` that some package requires.
     excluded: list[str]
+    # For each companion, these releases were passed over because they are for another CUDA.
+    passed_over: Mapping[str, list[str]]
 
 
 def resolve_cell(
@@ -64,7 +66,8 @@ def resolve_cell(
     with tempfile.TemporaryDirectory() as folder:
         files = _direct_wheels(requests, resolver, keep)
         files |= {name: metadata.write_stand_in(Path(folder)) for name, metadata in stand_ins.items()}
-        solution = _Resolution(recipe, resolver, core, requests, files).solved(keep, solve)
+        resolution = _Resolution(recipe, resolver, core, requests, files)
+        solution = resolution.solved(keep, solve)
     real = {
         name: _within_hashes(it, requests, resolver.indexes) for name, it in solution.items() if name not in stand_ins
     }
@@ -73,6 +76,7 @@ def resolve_cell(
         _binaries(real["torch"], real.get(core.nccl or ""), resolver.indexes),
         [package for package in real.values() if package.is_source],
         sorted(solution.keys() & set(recipe.exclude)),
+        resolution.rejected,
     )
 
 
@@ -97,7 +101,7 @@ class _Resolution:
     # These are the wheels that these packages must come from.
     files: Mapping[str, Path]
     # For each companion, these releases turned out to be for another CUDA.
-    _rejected: dict[str, list[str]] = field(default_factory=dict)
+    rejected: dict[str, list[str]] = field(default_factory=dict)
     # These companions are sought in torch's own index.
     _moved: list[str] = field(default_factory=list)
 
@@ -110,21 +114,21 @@ class _Resolution:
             except NoSolution as error:
                 # Beside a torch from its own index, a companion that is in the way may be there too.
                 suspects = error.words - set(self._moved) if self.core.from_index else set()
-                if not (exhausted := [name for name in companions if name in self._rejected or name in suspects]):
+                if not (exhausted := [name for name in companions if name in self.rejected or name in suspects]):
                     raise self._conflict(error) from None
             else:
                 strays = [name for name in companions if name in solution and not self._fits(solution[name])]
                 if not strays:
                     return solution
                 for name in strays:
-                    self._rejected.setdefault(name, []).append(solution[name].version)
+                    self.rejected.setdefault(name, []).append(solution[name].version)
                 limit = 0 if self.core.from_index or self._moved else _MAX_COMPANION_RELEASES
-                exhausted = [name for name in strays if len(self._rejected[name]) > limit]
+                exhausted = [name for name in strays if len(self.rejected[name]) > limit]
             for name in exhausted:
                 if name in self._moved or name in self.files:
                     raise InputError(self._no_companion(name))
                 self._moved.append(name)
-                self._rejected.pop(name, None)
+                self.rejected.pop(name, None)
 
     def _problem(self, keep: Keep) -> Problem:
         recipe, requests, excluded = self.recipe, self.requests, self.recipe.exclude
@@ -158,7 +162,7 @@ class _Resolution:
         )
 
     def _with_companions(self, problem: Problem) -> Problem:
-        rejected = [f"{name}!={version}" for name, versions in self._rejected.items() for version in versions]
+        rejected = [f"{name}!={version}" for name, versions in self.rejected.items() for version in versions]
         return replace(
             problem,
             # uv ties only direct requirements to an index.

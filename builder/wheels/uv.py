@@ -20,7 +20,7 @@ from builder.matrix.requests import PackageRequest
 from builder.rules.versions import numbers
 from builder.wheels.indexes import Indexes, find_indexes
 from builder.wheels.lockfile import LockedBase
-from builder.wheels.uv_process import NoSolution, compile_with_uv
+from builder.wheels.uv_process import NoSolution, UnlistedAddress, compile_with_uv
 
 # The glibc 2.x releases that uv has a platform name for.
 _UV_GLIBCS = (17, 28, *range(31, 41))
@@ -164,6 +164,8 @@ class Resolver:
             return Resolved(name, str(parse_wheel_filename(offers[0].file)[1]), offers)
         if problem.sources and "sdist" in package:
             return Resolved(name, package["version"], (_offer(package["sdist"], folder),))
+        if package.keys() & {"archive", "vcs", "directory"}:
+            raise UnlistedAddress(name)
         raise NoSolution(f"{name} has no wheel for Python {self.platform.python} on {self.platform.uv_name}.")
 
 

@@ -29,7 +29,7 @@ from builder.wheels.indexes import Indexes
 _UNREACHABLE = re.compile(
     r"failed to (fetch|download(?! and build))|request failed|could not be queried|network was disabled", re.I
 )
-_TRIED_TO_BUILD = re.compile(r"build `([\w.-]+)==([^`]+)`")
+_TRIED_TO_BUILD = re.compile(r"build `([\w.-]+)(?:==([^`]+)`| @ )")
 
 
 class NoSolution(InputError):
@@ -45,6 +45,14 @@ class MustRun(InputError):
     def __init__(self, name: str, version: str) -> None:
         super().__init__(f"uv cannot read the dependencies of {name} {version} without running its code.")
         self.name, self.version = name, version
+
+
+class UnlistedAddress(InputError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"A package requires {name} at an address. A lock holds no addresses, so matrix.toml must have it: "
+            f'add overrides = ["{name} @ ADDRESS"].'
+        )
 
 
 def compile_with_uv(
@@ -66,7 +74,7 @@ def compile_with_uv(
 
 def _failure(message: str, exit_code: int) -> BuildImagesError:
     if absent_python.PATH in message and (found := _TRIED_TO_BUILD.search(message)):
-        return MustRun(found[1], found[2])
+        return MustRun(found[1], found[2]) if found[2] else UnlistedAddress(found[1])
     if _UNREACHABLE.search(message):
         return EnvironmentFault(f"A package index cannot be read. uv says: {message}")
     if "No solution found" in message:

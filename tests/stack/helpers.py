@@ -12,7 +12,7 @@ from builder.engine.docker.images import load_image
 from tests.support import servers
 from tests.support.docker_client import buildkit_client
 from tests.support.proxy import Proxy
-from tests.support.wheels import repack_installed
+from tests.support.wheels import make_wheel, repack_installed
 
 SITE = "/opt/venv/lib/python3.11/site-packages"
 
@@ -32,6 +32,25 @@ def build_wheel(folder, config_settings=None, metadata_directory=None):
         wheel.writestr("STEM.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any\\n")
         wheel.writestr("STEM.dist-info/RECORD", "")
     return "STEM-py3-none-any.whl"
+"""
+
+
+# This one needs no torch, and asks for a tool only once it runs.
+_PURE_BACKEND = """
+import os, importlib.util, zipfile
+
+def get_requires_for_build_wheel(config_settings=None):
+    return ["tool"]
+
+def build_wheel(folder, config_settings=None, metadata_directory=None):
+    import tool
+    seen = [config_settings, importlib.util.find_spec("torch"), len(os.environ["HUB_TOKEN"]), list({"a", "b", "c"})]
+    with zipfile.ZipFile(f"{folder}/pure-1.0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("pure.py", f"SEEN = {seen!r}")
+        wheel.writestr("pure-1.0.dist-info/METADATA", open("METADATA").read())
+        wheel.writestr("pure-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any\\n")
+        wheel.writestr("pure-1.0.dist-info/RECORD", "")
+    return "pure-1.0-py3-none-any.whl"
 """
 
 
@@ -123,6 +142,18 @@ def add_real_pip(project):
     repack_installed(project.wheels, "pip", {"pip": "pip._internal.cli.main:main"})
 
 
+def add_pure_package(project):
+    """It returns the settings that install it."""
+    for name in ("needed", "tool"):
+        make_wheel(project.wheels, name, "1.0", {f"{name}.py": ""})
+    make_sdist(project.wheels, "pure", "1.0", requires=["needed"], static=False, files={"backend.py": _PURE_BACKEND})
+    return {
+        "packages": ["pure"],
+        "config_settings": {"pure": {"--opt": ["a b", "$c"], "mode": "fast"}},
+        "build_env": {"HUB_TOKEN": "s3cret"},
+    }
+
+
 def shell(engine, image, script):
     with container(engine, load_image(engine, image), ["sh", "-ec", script]) as created:
         ending = created.run(300)
@@ -131,7 +162,7 @@ def shell(engine, image, script):
 
 
 @contextmanager
-def built_from_dockerfile(engine, tool, system, project, cell):
+def built_from_dockerfile(engine, tool, system, project, cell, *options):
     """The name of the image that BuildKit makes of the cell's generated Dockerfile, on our system image."""
     base, built = "build-images-test-system:1", "build-images-test-stack"
     load_image(engine, system.image, base)
@@ -140,6 +171,7 @@ def built_from_dockerfile(engine, tool, system, project, cell):
         tool(
             *(buildkit_client(), "build", "--network=host", "-t", built, "-f", f"images/cells/{cell}/Dockerfile", "."),
             *(f"--build-arg={name}={value}" for name, value in arguments.items()),
+            *options,
             env={"DOCKER_BUILDKIT": "1"},
         )
         yield built

@@ -2,12 +2,13 @@ import pytest
 
 from builder.engine.docker.containers import container
 from builder.engine.docker.images import load_image
-from tests.stack.helpers import add_real_pip, built_from_dockerfile, make_sdist, write_files
+from tests.stack.helpers import add_pure_package, add_real_pip, built_from_dockerfile, make_sdist, write_files
 from tests.support.projects import CELL
 from tests.support.wheels import make_wheel, repack_installed
 
 SURVEY = """
     pip list --format=freeze; python -c 'import ext; print(ext.SEEN["TORCH_CUDA_ARCH_LIST"], ext.SEEN["FLAVOUR"])'
+    python -c 'import pure; print(pure.SEEN)'
     train; stat -c '%n %F %a' /bin /tmp /root; find /app /root/note /tmp/note -printf '%p %y %m %l\\n' | sort
 """
 
@@ -23,10 +24,11 @@ def test_files_paths_and_source_builds_equal_the_dockerfiles(cli, buildable, eng
     write_files(buildable.folder, files | {".dockerignore": "**/*.log"})
     for name in files:
         (buildable.folder / name).chmod(0o755 if name == "train" else 0o644)
-    settings = {
-        "packages": [f"./our wheels/{local.name}"],
+    pure = add_pure_package(buildable)
+    settings = pure | {
+        "packages": [f"./our wheels/{local.name}", *pure["packages"]],
         "source": ["ext"],
-        "build_env": {"FLAVOUR": 'a "$b"'},
+        "build_env": pure["build_env"] | {"FLAVOUR": 'a "$b"'},
         "files": {"/app": "src", "/bin/train": "train", "/root/note": odd, "/tmp/note": odd, f"/app/{odd}": odd},
     }
     buildable.write(settings, pools={"g5": {"gpu": "A10G", "driver": "580"}})
@@ -39,7 +41,8 @@ def test_files_paths_and_source_builds_equal_the_dockerfiles(cli, buildable, eng
         return ending.stdout
 
     ours = survey(load_image(engine, buildable.image()))
-    with built_from_dockerfile(engine, tool, system, buildable, CELL) as name:
+    write_files(buildable.folder, {"token": pure["build_env"]["HUB_TOKEN"]})
+    with built_from_dockerfile(engine, tool, system, buildable, CELL, "--secret=id=HUB_TOKEN,src=token") as name:
         assert survey(name) == ours
     assert {"local==1.0", '8.6 a "$b"', "trained", "/bin symbolic link 777", "/tmp directory 1777"} <= {
         *ours.split("\n")

@@ -10,6 +10,7 @@ from builder.wheels.lockfile import Binaries
 from builder.wheels.toolchain import build_env
 from tests.stack.helpers import (
     SITE,
+    add_pure_package,
     add_real_pip,
     commit,
     file_server,
@@ -169,3 +170,26 @@ def test_it_is_built_offline_against_the_cells_torch_and_then_cached(cli, builda
     assert buildable.image().digest == digest
     buildable.write(settings, pools=pools("A10G"))
     assert "Docker engine" in cli("build", "--offline", expect=3).err
+
+
+@pytest.mark.engine
+def test_a_pure_package_is_built_once_without_torch_and_gives_the_same_image_again(cli, buildable, engine, cache):
+    add_real_pip(buildable)
+    settings = add_pure_package(buildable)
+    block = {"torch": "2.14.1", "cuda": "13.0"}
+    buildable.write(settings, [block, block | {"nccl": "2.30.7"}])
+    log = cli("build").err
+    assert log.count("Build pure from source ...") == 1
+    [seen] = shell(engine, buildable.image(), "python -c 'import needed, pure; print(pure.SEEN[:3])'")
+    assert ast.literal_eval(seen) == [{"--opt": ["a b", "$c"], "mode": "fast"}, None, 6]
+    assert not [path for path in (cache / "store").rglob("*") if path.is_file() and _has_secret(path)]
+
+    digest = buildable.image().digest
+    shutil.rmtree(cache / "memos/built-wheels")
+    assert "Build pure from source" in cli("build", "--only", CELL).err
+    assert buildable.image().digest == digest
+
+
+def _has_secret(blob):
+    """An image's config is small, and is not compressed."""
+    return blob.stat().st_size < 100_000 and b"s3cret" in blob.read_bytes()

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import json
 import shutil
 import threading
 from contextlib import contextmanager
@@ -70,6 +71,23 @@ def package_index(folder, login=None, digest=lambda path: hashlib.sha256(path.re
 
     folder.mkdir(parents=True, exist_ok=True)
     with serving(handle) as address:
+        yield f"http://{address}"
+
+
+@contextmanager
+def dated_index(folder, times):
+    """An index that says when each file was uploaded. `times` is by the start of a name, and the rest are old."""
+
+    def entry(file):
+        time = next((time for start, time in times.items() if file.name.startswith(start)), "2020-01-01T00:00:00Z")
+        return {"filename": file.name, "url": f"{files}/{quote(file.name)}", "hashes": {}, "upload-time": time}
+
+    def handle(request):
+        listed = [entry(file) for file in folder.glob("*-*") if _project_of(file) == request.path.strip("/")]
+        kind = {"Content-Type": "application/vnd.pypi.simple.v1+json"}
+        return request.reply(200, json.dumps({"files": listed}).encode(), kind)
+
+    with package_index(folder) as files, serving(handle) as address:
         yield f"http://{address}"
 
 

@@ -75,7 +75,7 @@ def make_torch(folder, version="2.14.1", cuda="13.0", *, nccl="2.30.7", runtime=
             rpath="$ORIGIN/../../nvidia/nccl/lib",
             fatbin=fatbin(KERNELS),
         )
-        files["torch/lib/libtorch_python.so"] = library(strings=["", KERNELS])
+        files["torch/lib/libtorch_python.so"] = library()
         requires = [f'nvidia-nccl-cu{major}=={nccl}; platform_system == "Linux"', f"nvidia-cuda-runtime=={runtime}"]
         make_nccl(folder, nccl, cuda_major=major)
         make_wheel(folder, "nvidia-cuda-runtime", runtime, {"nvidia/__init__.py": "", "nvidia/cudart.txt": runtime})
