@@ -9,7 +9,7 @@ from builder import labels
 from builder.audit.checks.driver import check_baked_driver, check_driver, check_stubs
 from builder.audit.checks.efa import check_efa
 from builder.audit.checks.extensions import check_extensions
-from builder.audit.checks.kernels import check_kernels, common_kernels
+from builder.audit.checks.kernels import check_kernels
 from builder.audit.checks.late_libraries import check_late_libraries
 from builder.audit.checks.launcher import check_launcher
 from builder.audit.checks.missing_files import check_missing_files
@@ -24,6 +24,7 @@ from builder.audit.inventory import Inventory
 from builder.audit.packages import Package, all_packages
 from builder.audit.simulation import Load, Simulation
 from builder.judge.waivers import after_waivers
+from builder.loader.gpu_code import common_kernels
 from builder.oci.image import Image
 from builder.rules.findings import Finding, finding, worst_first
 from builder.rules.hardware import Node

@@ -9,6 +9,7 @@ from builder.audit.inventory import Extension
 from builder.audit.simulation import Simulation
 from builder.audit.wording import some_of
 from builder.loader.fatbin import KernelGroup
+from builder.loader.gpu_code import common_kernels, general_groups, is_general
 from builder.rules.findings import Finding, Severity, finding
 from builder.rules.hardware import Gpu
 from builder.rules.kernels import has_cubin_for, has_ptx_for
@@ -32,14 +33,6 @@ class _Coverage:
     def is_enough(self) -> bool:
         """Libraries guard the few kernels that need a newer GPU. One whose most are missing cannot."""
         return 2 * self.covered > self.total
-
-
-def common_kernels(groups: Sequence[KernelGroup]) -> tuple[str, ...]:
-    """The code that most source files have. The union would list GPUs that a single kernel is built for."""
-    general = _general(groups)
-    total = sum(group.containers for group in general)
-    codes = dict.fromkeys(code for group in general for code in group.code)
-    return tuple(code for code in codes if 2 * sum(g.containers for g in general if code in g.code) > total)
 
 
 def check_kernels(job: Simulation) -> Iterator[Finding]:
@@ -81,7 +74,7 @@ def _check_package(job: Simulation, gpu: Gpu, package: str, libraries: dict[Exte
     doubtful = {found: it for found, it in libraries.items() if found.family not in working}
     yield from filter(None, map(ptx.get, doubtful))
     gaps = {found: it for found, it in doubtful.items() if it.covered < it.total}
-    general = {found: it for found, it in gaps.items() if any(map(_is_general, found.elf.kernels))}
+    general = {found: it for found, it in gaps.items() if any(map(is_general, found.elf.kernels))}
     # A package may pick among its libraries by GPU, so one that runs is enough to make it no error.
     if any(it.is_enough for it in libraries.values()):
         if parts := some_of(f"{found.name} ({it.total - it.covered} of {it.total})" for found, it in general.items()):
@@ -106,19 +99,10 @@ def _without_fallbacks(groups: Sequence[KernelGroup], gpu: Gpu) -> Sequence[Kern
     return [group for group in groups if group not in older] if are_few else groups
 
 
-def _is_general(group: KernelGroup) -> bool:
-    """Code such as sm_90a is made for one kind of GPU, and no other GPU calls it."""
-    return any(code[-1].isdigit() for code in group.code)
-
-
-def _general(groups: Sequence[KernelGroup]) -> Sequence[KernelGroup]:
-    return list(filter(_is_general, groups)) or groups
-
-
 def _coverage(groups: Sequence[KernelGroup], gpu: Gpu) -> _Coverage:
     native = [group for group in groups if has_cubin_for(gpu.capability, group.code)]
     by_ptx = [group for group in groups if group not in native and has_ptx_for(gpu.capability, group.code)]
-    counted = _general(groups)
+    counted = general_groups(groups)
     isa = max((numbers(group.ptx_isa) for group in by_ptx if group.ptx_isa), default=None)
     return _Coverage(
         total=sum(group.containers for group in counted),
