@@ -14,7 +14,7 @@ from pathlib import Path
 import tomli_w
 from uv import find_uv_bin
 
-from benchmarks.audit import MEMORY_LIMIT_BYTES, measure
+from benchmarks.audit import MEMORY_LIMIT_BYTES, Cost, measure
 from builder.progress import human_size
 from builder.wheels.lockfile import Lock
 
@@ -41,20 +41,30 @@ def main() -> int:
         image = {"apt": ["git"], "requirements": [requirements.name]}
         matrix.write_text(tomli_w.dumps({"image": image, "matrix": [{"torch": TORCH, "cuda": CUDA}]}))
         target = ("--python-version", "3.11.2", "--python-platform", "x86_64-manylinux_2_36")
-        ours, theirs = [], []
-        for _ in range(1 + arguments.repeat):
+
+        def both(*options: str) -> tuple[Cost, Cost]:
             shutil.rmtree(folder / "images", ignore_errors=True)
-            ours.append(measure([sys.executable, "-m", "builder", "lock", "-f", str(matrix)], env))
-            theirs.append(measure([find_uv_bin(), "pip", "compile", str(requirements), *target], env))
+            ours = measure([sys.executable, "-m", "builder", "lock", "-f", str(matrix), *options], env)
+            return ours, measure([find_uv_bin(), "pip", "compile", str(requirements), *target, *options], env)
+
+        first, _ = both()
         lock = Lock.read(next(folder.glob("images/cells/*/lock.json")))
-    # The first run of each only warms its cache.
-    seconds, peer = (statistics.median(cost.seconds for cost in costs[1:]) for costs in (ours, theirs))
-    peak = max(cost.peak_bytes for cost in ours[1:])
-    print(f"{len(lock.versions)} packages, {len(lock.sources)} of them from source")
-    print(f"lock: {seconds:.2f} s, {human_size(peak)} (limit {human_size(MEMORY_LIMIT_BYTES)})")
-    print(f"the first lock: {ours[0].seconds:.1f} s, {human_size(ours[0].peak_bytes)}")
-    print(f"uv pip compile: {peer:.2f} s, so lock takes {seconds / peer:.1f}x (limit {RATIO_LIMIT}x)")
-    return int(seconds > RATIO_LIMIT * peer or peak > MEMORY_LIMIT_BYTES)
+        print(f"{len(lock.versions)} packages, {len(lock.sources)} of them from source")
+        print(f"The first lock, which warms the caches: {first.seconds:.1f} s, {human_size(first.peak_bytes)}")
+        # Where the index is slow, waiting for it hides what `lock` adds. Offline, nothing does.
+        routes = {"With the index": (), "Offline": ("--offline",)}
+        held = [report(title, [both(*options) for _ in range(arguments.repeat)]) for title, options in routes.items()]
+    return int(not all(held))
+
+
+def report(title: str, runs: list[tuple[Cost, Cost]]) -> bool:
+    ours, theirs = (statistics.median(cost.seconds for cost in side) for side in zip(*runs, strict=True))
+    peak = max(cost.peak_bytes for cost, _ in runs)
+    print(
+        f"{title}: lock {ours:.2f} s, uv {theirs:.2f} s, {ours / theirs:.1f}x (limit {RATIO_LIMIT}x); "
+        f"{human_size(peak)} (limit {human_size(MEMORY_LIMIT_BYTES)})"
+    )
+    return ours <= RATIO_LIMIT * theirs and peak <= MEMORY_LIMIT_BYTES
 
 
 if __name__ == "__main__":

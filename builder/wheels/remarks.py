@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterator
 
+from packaging.version import Version
+
 from builder.errors import did_you_mean
 from builder.matrix.recipe import Recipe
 from builder.rules.versions import numbers
@@ -34,7 +36,7 @@ def remarks_on(recipe: Recipe, lock: Lock, chosen: Chosen) -> Iterator[str]:
                 "Add the index that has the real package, or what imports it will fail."
             )
     for name, newer in chosen.passed_over.items():
-        if name in versions:
+        if name in versions and Version(versions[name]) < Version(newer[0]):
             yield f"{name} is held to {versions[name]}, because {newer[0]} is not built for CUDA {recipe.cuda}."
     if NVCC in versions and NVCC not in asked_for:
         yield f"{NVCC} is held to {versions[NVCC]} for CUDA {recipe.cuda}, where plain uv may take a newer one."

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import parse_wheel_filename
 
+from builder.cache import Memo
 from builder.downloads import CachedFile
 from builder.errors import InputError
 from builder.matrix.recipe import Recipe
@@ -107,18 +109,30 @@ class _Resolution:
 
     def solved(self, keep: Keep, solve: Solve) -> Solution:
         problem = self._problem(keep)
-        companions = [name for name in COMPANIONS if name not in (*self.requests.to_build, *self.recipe.exclude)]
+        # Finding out again which companions are for another CUDA would cost a whole resolution for each.
+        memo = Memo("passed-over", self.recipe.torch, self.recipe.cuda, self.resolver.identity)
+        if known := memo.get():
+            with suppress(NoSolution):
+                solution = solve_keeping(solve, self._with_companions(problem, known))
+                if not self._strays(solution):
+                    self.rejected = known
+                    return solution
+        solution = self._with_fitting_companions(problem, solve)
+        if self.rejected:
+            memo.set(self.rejected)
+        return solution
+
+    def _with_fitting_companions(self, problem: Problem, solve: Solve) -> Solution:
         while True:
             try:
-                solution = solve_keeping(solve, self._with_companions(problem))
+                solution = solve_keeping(solve, self._with_companions(problem, self.rejected))
             except NoSolution as error:
                 # Beside a torch from its own index, a companion that is in the way may be there too.
                 suspects = error.words - set(self._moved) if self.core.from_index else set()
-                if not (exhausted := [name for name in companions if name in self.rejected or name in suspects]):
+                if not (exhausted := [name for name in self._companions if name in self.rejected or name in suspects]):
                     raise self._conflict(error) from None
             else:
-                strays = [name for name in companions if name in solution and not self._fits(solution[name])]
-                if not strays:
+                if not (strays := self._strays(solution)):
                     return solution
                 for name in strays:
                     self.rejected.setdefault(name, []).append(solution[name].version)
@@ -161,13 +175,13 @@ class _Resolution:
             declared=[self._without_dependencies(request.name) for request in requests.no_deps],
         )
 
-    def _with_companions(self, problem: Problem) -> Problem:
-        rejected = [f"{name}!={version}" for name, versions in self.rejected.items() for version in versions]
+    def _with_companions(self, problem: Problem, rejected: Mapping[str, list[str]]) -> Problem:
+        others = [f"{name}!={version}" for name, versions in rejected.items() for version in versions]
         return replace(
             problem,
             # uv ties only direct requirements to an index.
             requirements=[*problem.requirements, *self._moved],
-            constraints=[*problem.constraints, *rejected],
+            constraints=[*problem.constraints, *others],
             from_index={**problem.from_index, **dict.fromkeys(self._moved, self.recipe.variant_index)},
             undated=[*problem.undated, *self._moved],
         )
@@ -220,6 +234,13 @@ class _Resolution:
 
     def _no_companion(self, name: str) -> str:
         return f"No {name} is built for both torch {self.recipe.torch} and CUDA {self.recipe.cuda}."
+
+    @property
+    def _companions(self) -> list[str]:
+        return [name for name in COMPANIONS if name not in (*self.requests.to_build, *self.recipe.exclude)]
+
+    def _strays(self, solution: Solution) -> list[str]:
+        return [name for name in self._companions if name in solution and not self._fits(solution[name])]
 
     def _fits(self, companion: Resolved) -> bool:
         return cuda_of_cached(_fetch(companion, self.resolver.indexes), companion.name) == self.recipe.cuda

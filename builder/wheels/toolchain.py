@@ -41,8 +41,9 @@ def build_env(recipe: Recipe, binaries: Binaries | None) -> dict[str, str]:
 
 
 def config_options(recipe: Recipe, name: str) -> list[str]:
-    settings = recipe.config_settings.get(name, {})
-    return [f"--config-settings={key}={value}" for key, values in settings.items() for value in values]
+    """The option is a word of its own, because in a requirements file pip does not see one that is in quotes."""
+    pairs = (f"{key}={value}" for key, values in recipe.config_settings.get(name, {}).items() for value in values)
+    return [word for pair in pairs for word in ("--config-settings", pair)]
 
 
 def _arch_list(recipe: Recipe, kernels: Sequence[str]) -> str:

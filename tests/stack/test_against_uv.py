@@ -7,7 +7,12 @@ import subprocess
 import pytest
 from uv import find_uv_bin
 
+from builder.assemble.source_builds import Workshop
+from builder.assemble.workbench import Workbench
 from builder.matrix.config import ImageSection
+from builder.matrix.recipe import recipe_of
+from builder.wheels.environments import BuildEnvironment
+from builder.wheels.fetch import cached_wheel
 from tests.support.projects import Project
 
 pytestmark = pytest.mark.stack
@@ -79,3 +84,15 @@ def test_a_stack_that_uv_refuses_is_refused(cli, team):
     team.write({"packages": lines})
     assert plain_uv(lines) is None
     assert "The matrix sets torch = 2.14.1" in cli("lock", expect=2).err
+
+
+def test_a_real_pure_package_gives_the_same_wheel_twice(cli, team, engine):
+    team.write({"packages": ["langdetect"]})
+    cli("lock")
+    matrix, lock = team.matrix, team.lock()
+    workshop = Workshop(Workbench(recipe_of(matrix.cells[0]), lock.base, matrix.workspace, matrix.tables, engine))
+    [pin] = lock.sources
+    first = workshop.built_wheel(pin, BuildEnvironment.of(lock, pin))
+    cached_wheel(first).path.unlink()
+    assert workshop.built_wheel(pin, BuildEnvironment.of(lock, pin)) == first
+    assert {tool.name for tool in pin.tools} <= {"pip", "setuptools", "wheel", "packaging"}
