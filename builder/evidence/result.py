@@ -112,6 +112,8 @@ class Result(Document):
         """Evidence is published, and the team's commands and their output may hold secrets. The log keeps them."""
 
         def scrubbed(check: Check) -> Check:
+            if check.name == "imports" and check.status == "failed":
+                return check.model_copy(update={"data": {}})
             is_theirs = check.name == "user" and check.status in ("passed", "failed")
             return check.model_copy(update={"detail": "see the run's log", "data": {}}) if is_theirs else check
 

@@ -99,6 +99,12 @@ def test_a_fault_of_the_node_writes_no_evidence(request_for, tmp_path):
     assert not list(tmp_path.glob(".build-images/evidence/*"))
 
 
+def test_the_traceback_of_a_failed_import_stays_out_of_evidence():
+    result = result_json(statuses={"imports": "failed"})
+    result["runs"][0]["checks"][-1]["data"] = {"output": {"import ours": "TOKEN = 'secret'"}}
+    assert "secret" not in json.dumps(Result.model_validate(result).without_user_text().to_json())
+
+
 def test_the_second_suite_takes_a_shared_gpu_and_a_compiler_that_is_off():
     def shortfalls(version, **statuses):
         result = result_json("multi-gpu", statuses={"libraries": "passed"} | statuses, suite_version=version)

@@ -49,6 +49,7 @@ class RankProcess:
         self._assignment = assignment
         self._stack_file = assignment.stack_file
         self._ended = threading.Event()
+        self._was_killed = False
         Path(assignment.scratch).mkdir()
         self._stack_file.touch()
         ours, theirs = socket.socketpair()
@@ -85,6 +86,7 @@ class RankProcess:
 
     def kill(self) -> None:
         """Ends the rank with all that it started: DataLoader workers, compilers, the user's commands."""
+        self._was_killed = True
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
 
@@ -98,7 +100,9 @@ class RankProcess:
 
     def _report_exit(self, coordinator: Channel) -> None:
         status = self._process.wait()
-        coordinator.send("died", rank=self.number, how=describe_exit(status))
+        # A rank can be slow to leave the driver, and its death must not pass for that of its successor.
+        if not self._was_killed:
+            coordinator.send("died", rank=self.number, how=describe_exit(status))
         self._ended.set()
 
 
