@@ -97,10 +97,10 @@ class Started:
     def _processes(self):
         """Everything that descends from this run, known by the mark in its environment."""
         found = []
-        for environ in Path("/proc").glob("[0-9]*/environ"):
+        for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                if self._mark.encode() in environ.read_bytes():
-                    found.append(int(environ.parent.name))
+                if self._mark.encode() in (process / "environ").read_bytes():
+                    found.append(int(process.name))
         return found
 
 

@@ -84,6 +84,7 @@ def _exchange(communicator: Communicator, device: torch.device, length: int) -> 
         communicator.shift(received, values_of(rank), source, destination=(rank + 1) % size)
         results["send/receive"] = (received, values_of(source))
         dealt = blank(share * size)
-        communicator.all_to_all(dealt, values_of(rank))
-        results["all-to-all"] = (dealt, positions[mine].repeat(size) + owners + 1)
+        # Sender and position must not add up alike, or a rank that kept its own values would pass.
+        communicator.all_to_all(dealt, positions + 256 * rank)
+        results["all-to-all"] = (dealt, positions[mine].repeat(size) + 256 * owners)
     return results
