@@ -16,6 +16,10 @@ on:
         description: Test without GPUs, and publish only -cpu-tested tags
         type: boolean
         default: false
+      retest:
+        description: Also test where evidence already stands for the digest
+        type: boolean
+        default: false
       cosign:
         description: Install cosign, for publish.sign
         type: boolean
@@ -72,7 +76,6 @@ jobs:
     outputs:
       system: ${{ steps.jobs.outputs.system }}
       build: ${{ steps.jobs.outputs.build }}
-      test: ${{ steps.jobs.outputs.test }}
     steps:
       - &checkout
         uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
@@ -178,24 +181,22 @@ jobs:
           include-hidden-files: true
       - run: build-images diff "$CELL"
 
-  test:
-    name: Test ${{ matrix.cell }} on ${{ matrix.place }}
+  # Only now are the digests known, and with them the targets whose evidence already stands.
+  select:
+    name: Select the tests
     needs: [plan, build]
-    if: ${{ !cancelled() && needs.plan.result == 'success' && needs.plan.outputs.test != '[]' }}
-    strategy:
-      fail-fast: false
-      matrix:
-        include: ${{ fromJSON(needs.plan.outputs.test) }}
-    runs-on: ${{ matrix.runs_on }}
-    timeout-minutes: 120
-    permissions:
+    if: ${{ !cancelled() && needs.plan.result == 'success' }}
+    runs-on: ubuntu-24.04
+    permissions: &may-pull
       contents: read
       id-token: write # for ECR
       packages: read # for GHCR
     environment: ${{ inputs.environment }}
     defaults: *defaults
     env:
-      AWS_ROLE: ${{ inputs.aws-test-role || inputs.aws-role }}
+      AWS_ROLE: ${{ inputs.aws-role }}
+    outputs:
+      test: ${{ steps.jobs.outputs.test }}
     steps:
       - *checkout
       - *uv
@@ -209,6 +210,35 @@ jobs:
           pattern: candidate-*
           merge-multiple: true
           path: ${{ inputs.directory }}/.build-images/candidates
+      - id: jobs
+        env:
+          CPU: ${{ inputs.cpu && '--cpu' || '' }}
+          RETEST: ${{ inputs.retest && '--retest' || '' }}
+        run: build-images plan --jobs ${CPU:+"$CPU"} ${RETEST:+"$RETEST"}
+
+  test:
+    name: Test ${{ matrix.cell }} on ${{ matrix.place }}
+    needs: select
+    if: ${{ !cancelled() && needs.select.result == 'success' && needs.select.outputs.test != '[]' }}
+    strategy:
+      fail-fast: false
+      matrix:
+        include: ${{ fromJSON(needs.select.outputs.test) }}
+    runs-on: ${{ matrix.runs_on }}
+    timeout-minutes: 120
+    permissions: *may-pull
+    environment: ${{ inputs.environment }}
+    defaults: *defaults
+    env:
+      AWS_ROLE: ${{ inputs.aws-test-role || inputs.aws-role }}
+    steps:
+      - *checkout
+      - *uv
+      - *install
+      - *aws
+      - *ecr
+      - *login
+      - *candidates
       - env:
           CELL: ${{ matrix.cell }}
           OPTIONS: ${{ matrix.options }}

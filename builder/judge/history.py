@@ -92,7 +92,8 @@ def history_of(timeline: Timeline, policy: Policy, *, exact_drivers: bool, void_
 
 def level_rank(run: Evidence) -> int:
     """Ranks that share a GPU are one GPU, whatever level the run claims."""
-    claimed = LEVELS.index(run.result.level) if run.result else 0
+    assert run.result
+    claimed = LEVELS.index(run.result.level)
     return claimed if run.gpus > 1 else min(claimed, LEVELS.index("gpu"))
 
 

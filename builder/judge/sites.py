@@ -29,12 +29,16 @@ class Site:
         """Whether it saw no GPU and was sent to no pool, so that no target answers for it."""
         return self.gpu is None and not self.is_assumed
 
+    @property
+    def model(self) -> str | None:
+        return self.gpu.name if self.gpu else None
+
     def includes(self, seen: "Site", tables: Tables) -> bool:
         """Whether a pass that was at `seen` may have been here."""
         if (self.launcher, self.on_cpu) != (seen.launcher, seen.on_cpu) or not self._has_driver(seen.driver):
             return False
-        if self.gpu and seen.gpu and self.is_assumed:
-            return is_same_model(self.gpu, seen.gpu.name or "", seen.gpu.capability, tables)
+        if self.is_assumed:
+            return seen.vouches_for(self.gpu, "", tables)
         return self.gpu in (None, seen.gpu)
 
     def implicates(self, gpu: Gpu | None, driver: str, tables: Tables) -> bool:
@@ -48,7 +52,7 @@ class Site:
         return is_same_model(gpu, self.gpu.name or "", self.gpu.capability, tables)
 
     def vouches_for(self, gpu: Gpu | None, driver: str, tables: Tables) -> bool:
-        """Whether a pass here was on this GPU and driver, under any launcher."""
+        """Whether a pass here was on this GPU and driver, under any launcher. An empty driver stands for any."""
         if self.gpu is None or not is_within(self.driver or "", driver):
             return False
         return gpu is None or is_same_model(gpu, self.gpu.name or "", self.gpu.capability, tables)

@@ -117,7 +117,7 @@ class Targets:
         return {failure.site for failure in self.history.open_failures}
 
     def _failures_where(self, sites: set[Site]) -> list[OpenFailure]:
-        return [failure for failure in self.history.open_failures if failure.site in sites] if sites else []
+        return [failure for failure in self.history.open_failures if failure.site in sites]
 
     def _ran_at(self, run: Evidence, place: Place) -> bool:
         site = self.history.only_site(run)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from builder.evidence.result import Throughput
 from builder.judge.history import History
-from builder.rules.hardware import Gpu, is_same_model
+from builder.rules.hardware import Gpu
 from builder.rules.policy import Policy
 
 # Healthy runs on one GPU differ by about a fiftieth, so a tenth is no noise.
@@ -40,23 +40,20 @@ def throughputs(history: History) -> list[Throughput]:
     """The figure of the newest counting pass, for each GPU model and workload."""
     newest: dict[tuple[str, str], Throughput] = {}
     for run in history.passes:
-        if run.result and (figure := run.result.throughput) and figure.tokens_per_second > 0:
+        assert run.result
+        if (figure := run.result.throughput) and figure.tokens_per_second > 0:
             newest.setdefault((figure.gpu, figure.workload), figure)
     return list(newest.values())
 
 
 def slowdowns(present: History, new: History, only_on: Gpu | None, policy: Policy) -> list[Slowdown]:
     """The comparisons that can be made, worst first."""
+    sites = {site for of_a_run in new.sites.values() for site in of_a_run}
+    models = {site.model for site in sites if site.vouches_for(only_on, "", policy.tables)}
     pairs = [
         Slowdown(before, after)
         for before in throughputs(present)
         for after in throughputs(new)
-        if (before.gpu, before.workload) == (after.gpu, after.workload)
-        and (only_on is None or _is_model(only_on, after.gpu, new, policy))
+        if (before.gpu, before.workload) == (after.gpu, after.workload) and after.gpu in models
     ]
     return sorted(pairs, key=lambda pair: -pair.fraction)
-
-
-def _is_model(wanted: Gpu, name: str, history: History, policy: Policy) -> bool:
-    seen = {site.gpu for sites in history.sites.values() for site in sites if site.gpu and site.gpu.name == name}
-    return any(is_same_model(wanted, name, gpu.capability, policy.tables) for gpu in seen)

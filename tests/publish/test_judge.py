@@ -511,7 +511,7 @@ def test_throughput_is_compared_on_one_model_and_workload():
 
     policy = policy_with(selftest={"max_slowdown": 0.15})
     present = history(passed(0, tokens=306_250), passed(0, gpu=H200, tokens=264_250))
-    new = history(passed(0, tokens=305_979), passed(10, tokens=260_072), passed(0, gpu=H200, tokens=97_912))
+    new = history(passed(0, tokens=305_979), passed(10, tokens=260_072), passed(0, gpu=H200, tokens=97_912), on_cpu(0))
     worst, other = slowdowns(present, new, None, policy)
     assert str(worst) == "63% slower on NVIDIA H200: 97,912 tokens a second against 264,250"
     assert slowdowns(present, new, find_gpu("H100", TABLES), policy) == [other]
@@ -522,6 +522,83 @@ def test_throughput_is_compared_on_one_model_and_workload():
     assert [it.is_worth_a_warning for it in found] == [False, False, True, True, True]
     assert [it.holds_tag(policy) for it in found] == [False, False, False, False, True]
     assert not worst.holds_tag(policy_with())
+
+
+def test_a_pass_on_the_cpu_vouches_for_no_gpu():
+    site = judged([run := on_cpu(0)]).history.only_site(run)
+    assert site.model is None and not site.vouches_for(None, "", TABLES)
+
+
+def test_a_later_failure_clears_nothing():
+    assert len(judged([failed(0), failed(10)]).history.failures) == 2
+
+
+def test_the_advice_for_a_target_covers_each_launchers_hardest_failure_and_no_other():
+    pool, here = CLUSTER | {"accept_docker": True}, "build-images test image --pool p --driver 580"
+    runs = [failed(0, **ENROOT, nodes=4), failed(10, **ENROOT, nodes=2), failed(20, gpu=H200, **ENROOT, nodes=9)]
+    assert on(pool, *runs).targets[0].command == f"{here} --launcher enroot --nodes 4"
+    assert (
+        on(pool, failed(0, **ENROOT), failed(10, nodes=3)).targets[0].command == f"{here} && {here} --launcher enroot"
+    )
+    with_efa = failed(0, **ENROOT, nodes=4, required_efa=True)
+    assert on(CLUSTER, with_efa).targets[0].command.endswith(f"--nodes 4 && {here}")
+
+
+def test_the_advice_for_a_hang_says_all_that_is_known_of_its_place():
+    standing = judged([hung(0, launcher="enroot", aimed_at_pool="gone", aimed_at_gpu=Gpu(None, "9.0"))])
+    assert commands(standing) == ["--pool POOL --launcher enroot --nodes 1"]
+    assert "(sm_90)" in standing.remedies[0].needs
+
+
+def test_a_refusal_names_a_failure_of_its_own_kind_and_the_command_for_that():
+    [refusal] = on(ONE, failed(0), on_cpu(10, "failed")).refusals(cpu=False)
+    assert refusal.startswith("its GPU run failed: collectives failed") and refusal.endswith("--pool p --driver 580")
+
+
+def test_a_reason_is_about_the_targets_own_runs():
+    standing = judged([passed(0, gpu=H200, suite=0), passed(0, gpu=A10G)], policy_with({"p": ONE}))
+    assert standing.targets[0].reason.startswith("no run on") and len(standing.history.refused) == 1
+    assert on(ONE, veto="no").targets[0].describe() == "p@580 blocked: no"
+
+
+def test_a_pass_that_measured_no_bandwidth_does_not_reach_any():
+    run = passed(0, gpus=2)
+    checks = [check.model_copy(update={"data": {}}) for check in run.result.runs[0].checks]
+    result = run.result.model_copy(update={"runs": (run.result.runs[0].model_copy(update={"checks": tuple(checks)}),)})
+    [status] = on(EIGHT | {"min_bandwidth": 1}, run.model_copy(update={"result": result})).targets
+    assert "it measured 0 GB/s" in status.reason
+
+
+def test_a_rank_without_a_gpu_adds_no_place_to_a_run_that_was_sent_to_no_pool():
+    runs = [failed(0, nodes=2, gpu=[H100, None]), passed(10, nodes=2, aimed_at_pool="p")]
+    assert judged(runs).history.failures == ()
+
+
+def test_the_audit_of_a_pool_is_that_of_its_own_drivers_or_else_of_their_branch():
+    [node], errors = on(ONE).policy.nodes, (finding("cuda-compat", "Error 803."),)
+    other = NodeFindings(node=replace(node, driver="580.95.05"), findings=errors)
+    audit = AuditFindings(on_nodes=(NodeFindings(node=Node(), findings=errors), other))
+    assert states(on(ONE, passed(0), audit=audit)) == ["blocked"]
+    audit = AuditFindings(on_nodes=(other, NodeFindings(node=node, findings=())))
+    assert states(on(ONE | {"driver": [R580, "580.65.06"]}, passed(0), audit=audit)) == ["tested"]
+
+
+def test_only_a_block_of_the_first_release_blocks():
+    run = passed(0)
+    assert states(on(ONE, run, concluded=tuple(on(ONE).targets), has_only_conclusions=True)) == ["tested"]
+    assert states(judged([failed(10)], concluded=tuple(on(ONE, run).targets))) == ["untested"]
+
+
+def test_the_longest_waiver_that_covers_a_finding_holds():
+    error, note = finding("cuda-compat", "Error 803."), finding("cuda-compat", "A note.", severity="info")
+    [lasting] = waiving("cuda-compat")
+    expired, narrow = lasting | {"expires": date(2001, 1, 1)}, lasting | {"package": "other"}
+
+    def findings(*waivers):
+        return judged([], policy_with(waivers=waivers), audit=AuditFindings(everywhere=(error, note))).findings
+
+    assert [found.severity for found in findings(expired, lasting)] == ["info", "info"] and note in findings(lasting)
+    assert findings(narrow) == [error, note]
 
 
 def test_the_judge_never_reads_the_clock():

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from builder.rules.suites import SUITES
+from builder.rules.suites import SUITES, required_checks
 from gpu_selftest import SUITE_VERSION
 from gpu_selftest.catalogue import CHECKS
 from tests.support.results import make_evidence
@@ -38,6 +38,24 @@ def test_one_gpu_also_needs_the_checks_that_take_two_ranks_on_the_cpu():
     result = make_evidence(DIGEST, level="gpu").result
     alone = result.model_copy(update={"runs": result.runs[:1]})
     assert alone.shortfalls() == [f"{name} missing on cpu" for name in ("collectives", "fsdp", "sampler", "eval")]
+
+
+@pytest.mark.parametrize(
+    ("level", "device", "check"),
+    [
+        *(("cpu", "cpu", name) for name in (*ON_CPU, "libraries")),
+        *(("multi-gpu", "cuda", name) for name in ("driver", *ON_CPU, "libraries")),
+    ],
+)
+def test_so_does_a_run_of_the_second(level, device, check):
+    run = make_evidence(DIGEST, level=level, suite_version=2, statuses={check: None})
+    assert run.shortfalls == [f"{check} missing on {device}"]
+
+
+@pytest.mark.parametrize(("suite", "shares_gpu"), [(1, True), (2, False), (2, True)])
+def test_ranks_that_share_a_gpu_stand_in_for_those_on_the_cpu_from_the_second_suite_on(suite, shares_gpu):
+    on_cpu = [name for device, name in required_checks(suite, "gpu", shares_gpu) if device == "cpu"]
+    assert on_cpu == ([] if (suite, shares_gpu) == (2, True) else ["collectives", "fsdp", "sampler", "eval"])
 
 
 def test_a_new_check_is_required_from_its_suite_on(later_suite):
