@@ -20,7 +20,7 @@ from builder.wheels.uv_process import MustRun
 
 
 def resolve_lock(recipe: Recipe, base: LockedBase, keep: Keep, inspector: SourceInspector) -> Lock:
-    recipe = recipe.on_python(base.python_release(recipe.python))
+    recipe = _on_its_python(recipe, base)
     refuse_overriding(recipe)
     keep = _without_another_torch(keep, recipe)
     resolver = resolver_for(recipe, base)
@@ -43,6 +43,16 @@ def resolve_lock(recipe: Recipe, base: LockedBase, keep: Keep, inspector: Source
     for remark in remarks_on(recipe, lock, chosen):
         progress.warn(f"{recipe.name}: {remark}")
     return lock
+
+
+def _on_its_python(recipe: Recipe, base: LockedBase) -> Recipe:
+    release = base.python_release(recipe.python)
+    narrowed = recipe.on_python(release)
+    # The first release also stands in for one that is not known.
+    for request in recipe.requests.wanted if release.endswith(".0") else ():
+        if request not in narrowed.requests.wanted:
+            progress.warn(f"{request.origin}: {request.requirement} is left out, taking Python to be {release}.")
+    return narrowed
 
 
 def _without_another_torch(keep: Keep, recipe: Recipe) -> Keep:

@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 from uv import find_uv_bin
@@ -29,6 +30,7 @@ from builder.wheels.indexes import Indexes
 _UNREACHABLE = re.compile(
     r"failed to (fetch|download(?! and build))|request failed|could not be queried|network was disabled", re.I
 )
+_PLACES = ("find-links", "index-url", "extra-index-url", "url")
 _TRIED_TO_BUILD = re.compile(r"build `([\w.-]+)(?:==([^`]+)`| @ )")
 
 
@@ -113,8 +115,18 @@ def _declaring(declared: Sequence[Mapping[str, object]], folder: Path) -> dict[s
     else:
         places = [*os.environ.get("XDG_CONFIG_DIRS", "/etc/xdg").split(":"), "/etc"]
         originals, variables = [Path(place, "uv/uv.toml") for place in places], {"XDG_CONFIG_DIRS": str(folder)}
-    settings = next((toml.loads(file.read_text("utf-8")) for file in originals if file.is_file()), {})
+    original = next((file.absolute() for file in originals if file.is_file()), None)
+    settings = _anchored(toml.loads(original.read_text("utf-8")), original.parent) if original else {}
     settings["dependency-metadata"] = [*settings.get("dependency-metadata", []), *declared]
     path.parent.mkdir()
     path.write_text(tomli_w.dumps(settings), "utf-8")
     return variables
+
+
+def _anchored(setting: Any, folder: Path, key: str = "") -> Any:
+    """A folder of wheels is named relative to the settings file, and the copy lies elsewhere."""
+    if isinstance(setting, dict):
+        return {name: _anchored(value, folder, name) for name, value in setting.items()}
+    if isinstance(setting, list):
+        return [_anchored(value, folder, key) for value in setting]
+    return str(folder / setting) if key in _PLACES and "://" not in setting else setting

@@ -64,6 +64,16 @@ def test_a_dependency_that_must_run_does_not_run_on_this_machine(cli, project, n
     assert not ran.exists()
 
 
+def test_a_settings_file_keeps_its_folder_of_wheels_beside_a_source_package(cli, project, monkeypatch):
+    make_wheel(project.folder / "settings/vendor", "ours", "1.0", requires=["ext"])
+    make_sdist(project.wheels, "ext", "1.0")
+    write_files(project.folder, {"settings/uv.toml": 'find-links = ["vendor"]'})
+    monkeypatch.setenv("UV_CONFIG_FILE", str(project.folder / "settings/uv.toml"))
+    project.write({"packages": ["ours"]})
+    cli("lock")
+    assert versions(project, "ours", "ext") == ["1.0", "1.0"]
+
+
 def test_a_requirements_file_can_ask_for_wheels_or_sources(cli, project):
     for name in ("built", "fetched"):
         make_wheel(project.wheels, name, "1.0")
@@ -97,7 +107,15 @@ def test_markers_see_the_whole_version_of_python(cli, project):
     assert versions(project, "met", "deep") == ["1.0", "1.0"]
     project.write({"packages": [*lines, 'unmet ; python_full_version >= "3.11.3"']})
     cli("lock", "--locked")
-    assert LockedBase(glibc="2.36", python="3.11.14").python_release("3.11") == "3.11.14"
+
+
+def test_a_base_tells_its_pythons_version_or_lock_says_what_it_assumed(cli, project, monkeypatch):
+    project.write({"packages": ['stand-in-suite ; python_full_version >= "3.11.3"']})
+    monkeypatch.setattr("builder.lock.pin_base", lambda _: LockedBase(glibc="2.36", python="3.11.14"))
+    cli("lock")
+    assert versions(project, "stand-in-suite") == ["1.0"]
+    monkeypatch.setattr("builder.lock.pin_base", lambda _: LockedBase(glibc="2.50"))
+    assert "is left out, taking Python to be 3.11.0" in said(cli("lock", "--upgrade"))
 
 
 def test_overrides_beat_torch_and_other_packages(cli, project):
