@@ -3,7 +3,9 @@
 import hashlib
 import json
 
+_ENCODER = json.JSONEncoder(sort_keys=True, check_circular=False)
+
 
 def fingerprint(*inputs: object) -> str:
     """A stable hash of JSON values."""
-    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(_ENCODER.encode(inputs).encode()).hexdigest()

@@ -128,9 +128,9 @@ class Result(Document):
             for check in run.checks
             if check.status != "not-applicable"
         }
-        reported = {(run.device, check.name) for run in self.runs for check in run.checks}
+        may_be_off = suite_of(self.suite_version).may_be_off
         for device, name in required_checks(self.suite_version, self.level, self.shares_gpu):
-            if not (name in suite_of(self.suite_version).may_be_off and (device, name) in reported):
+            if not (name in may_be_off and any(run.device == device and run.check(name) for run in self.runs)):
                 statuses.setdefault((device, name), "missing")
         lacking = [f"{name} {status} on {device}" for (device, name), status in statuses.items() if status != "passed"]
         if self.level != "cpu" and not (self.ranks and all(rank.gpu and rank.driver for rank in self.ranks)):

@@ -1,6 +1,7 @@
 """What the tables say of an image on a node, before anything has run there."""
 
 from datetime import date
+from functools import lru_cache
 
 from builder.judge.waivers import is_waived
 from builder.rules.hardware import Node
@@ -9,6 +10,8 @@ from builder.rules.tables import Tables
 from builder.rules.verdict import Stack, Verdict, judge, judge_driver
 
 
+# The images of one repository mostly have the same few stacks.
+@lru_cache(maxsize=4096)
 def predict(stack: Stack | None, node: Node, tables: Tables) -> Verdict:
     """Where the node's GPU is not known, only its driver is judged."""
     if stack is None:

@@ -67,6 +67,10 @@ class Tables(Section):
     efa: dict[Dotted, EfaInstaller] = {}
     torch_builds: tuple[TorchBuilds, ...] = ()
 
+    def __hash__(self) -> int:
+        """Its dicts have no hash. A weak one serves to remember verdicts by, since a run has one set of tables."""
+        return len(self.gpus)
+
     def extended_by(self, extra: "Tables") -> "Tables":
         """Where both have a row, the one from `extra` counts."""
         floors = self.driver_floors.by_cuda_major | extra.driver_floors.by_cuda_major

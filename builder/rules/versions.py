@@ -13,6 +13,7 @@ def numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, leading[0].split("."))) if leading else ()
 
 
+@cache
 def major(version: str) -> int:
     """The first number, which for a driver is its branch."""
     return next(iter(numbers(version)), 0)
