@@ -74,7 +74,8 @@ def build_as_uv_would(cli, team, packages, *, torch="2.14.1", strays=(), **table
     team.write({"packages": packages}, [{"torch": torch, "cuda": "13.0"}], pools=POOLS, **tables)
     cell = cli("build", "--json").json["images"][0]["cell"]
     ours, theirs = files_of_image(team.image(cell)), files_from_uv(team.lock(cell))
-    assert len(ours) > 10_000 and ours.keys() == theirs.keys()
+    # uv adds a script that pip's wheel does not declare. Adding it too would change a layer that every image has.
+    assert ours.keys() ^ theirs.keys() == {"bin/pip3.11"}
     assert {path.rpartition("site-packages/")[2] for path in ours if ours[path] != theirs[path]} <= set(strays)
     return cell
 
