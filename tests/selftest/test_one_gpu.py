@@ -5,6 +5,8 @@ import json
 import pytest
 
 from builder.evidence.result import Result
+from gpu_selftest.nvidia.health import Health, node_fault
+from gpu_selftest.rules import Rule
 from tests.selftest.harness import only, selftest
 
 BUSY = "CUDA error: CUDA-capable device(s) is/are busy or unavailable"
@@ -37,6 +39,38 @@ def test_where_a_second_process_is_refused_gloo_ranks_follow_and_the_result_says
     assert (len(cuda["ranks"]), cpu["device"], len(cpu["ranks"])) == (1, "cpu", 2)
     assert "did not take a second rank" in cuda["notes"][0] and BUSY in cuda["notes"][0]
     assert run.check("throughput")["detail"] == "another process is computing on the GPU"
+
+
+@pytest.mark.parametrize("state", [{"gpus": 0}, {"gpus": 1, "cuinit": 803}])
+def test_a_failure_that_saw_no_gpu_has_one_rank_so_that_a_pass_on_one_gpu_can_clear_it(node, state):
+    [run] = selftest(env=node(**state)).result["runs"]
+    assert (len(run["ranks"]), run["notes"], run["checks"][0]["status"]) == (1, [], "failed")
+
+
+def test_a_command_that_fits_the_gpu_only_once_gets_it_to_itself(node):
+    command = '[ "$RANK" = 0 ] || { echo "torch.OutOfMemoryError: CUDA out of memory. s3cret"; exit 1; }'
+    run = selftest(*only("sampler", "user"), "--command", command, env=node(gpus=1), faults=["cpu_plays_the_gpu"])
+    run.assert_passed("user")
+    [note] = run.result["runs"][0]["notes"]
+    assert "two copies of a command" in note and "s3cret" not in note
+
+
+def test_a_driver_that_has_just_started_is_no_neighbour(node):
+    run = selftest(*only("throughput"), env=node(gpus=1), faults=["cpu_plays_the_gpu", "driver_has_just_started"])
+    run.assert_passed("throughput")
+
+
+def test_no_rank_waits_for_the_throughput_of_a_gpu_that_is_too_small(node):
+    arguments = [*only("driver", "throughput"), "--deadline", 120]
+    run = selftest(*arguments, env=node(gpus=2), faults=["cpu_plays_the_gpu", "last_gpu_is_small"])
+    run.assert_passed("driver")
+    assert run.check("throughput")["detail"] == "it takes a GPU with 12 GiB"
+
+
+@pytest.mark.parametrize(("free_mib", "percent", "is_busy"), [(40000, 95, True), (40000, 0, False), (81000, 95, False)])
+def test_low_bandwidth_is_the_nodes_fault_only_beside_a_neighbour_that_computes(free_mib, percent, is_busy):
+    fault = node_fault("GPU-0", Health(81559, free_mib, percent), Rule.LOW_BANDWIDTH)
+    assert (fault and fault.rule) == (Rule.GPU_BUSY if is_busy else None)
 
 
 @pytest.mark.parametrize(

@@ -199,6 +199,25 @@ def cpu_plays_the_gpu():
     throughput.workload_for = lambda _: throughput.Workload(2, torch.bfloat16, context=16, width=32, heads=2, words=64)
 
 
+def last_gpu_is_small():
+    from gpu_selftest.checks import throughput
+
+    if IS_LAST_RANK:
+        throughput.workload_for = lambda _: None
+
+
+def driver_has_just_started():
+    """NVML shows the scrubbing of memory as work, and here that has ended by the fourth reading."""
+    from gpu_selftest.nvidia import nvml
+
+    readings = iter(["100"] * 3)
+
+    @_replace(nvml, "health")
+    def _(health, uuid):
+        os.environ["STANDIN_UTILIZATION"] = next(readings, "0")
+        return health(uuid)
+
+
 def gpu_refuses():
     """It raises what REFUSAL holds in every rank but the first TAKEN ones, where the GPU would be used."""
     from gpu_selftest.checks import devices

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from gpu_selftest.nvidia import nvml
 from gpu_selftest.rank.context import Context
 from gpu_selftest.result import Outcome, not_applicable, passed
 from gpu_selftest.rules import Failure, Rule
@@ -23,6 +24,8 @@ from gpu_selftest.rules import Failure, Rule
 _SEQUENCES = {70: 16, 36: 8, 20: 4, 12: 2}
 _WARM_STEPS, _LEAST_STEPS, _MOST_STEPS = 3, 5, 20
 _SECONDS = 3.0
+# NVML's utilization covers up to the last second.
+_IDLE_SECONDS, _POLL_SECONDS = 3.0, 0.2
 
 
 @dataclass(frozen=True)
@@ -59,17 +62,19 @@ class _Block(nn.Module):
 
 
 def run(context: Context) -> Outcome:
-    workload = workload_for(context.device)
-    if workload is None:
-        return not_applicable(f"it takes a GPU with {min(_SEQUENCES)} GiB")
-    speed, obstacle = None, "another process is computing on the GPU"
-    if not (context.driver and context.driver.health.is_working):
+    too_small = f"it takes a GPU with {min(_SEQUENCES)} GiB"
+    gpu = context.peers[context.assignment.rank].gpu
+    if gpu is None:
+        return not_applicable(too_small)
+    # A rank that has no figure must still report, since those on other GPUs wait for it.
+    workload, speed = workload_for(context.device), None
+    obstacle = "another process is computing on the GPU" if workload else too_small
+    if workload and _falls_idle(gpu.uuid):
         try:
             speed = tokens_per_second(workload, context.device)
         except torch.cuda.OutOfMemoryError:
             obstacle = "the model does not fit in the GPU's free memory"
-    gpu = context.peers[context.assignment.rank].gpu
-    name = gpu.name if gpu else "CPU"
+    name = gpu.name
     reports = [(name, speed)] if context.assignment.shares_gpu else context.world.gather("throughput", (name, speed))
     # A GPU that overheated only now would make the image look slow.
     context.require_healthy_gpu()
@@ -80,6 +85,16 @@ def run(context: Context) -> Outcome:
     slowest = f", and {min(speeds):,} on the slowest" if len(speeds) > 1 else ""
     detail = f"{median:,} tokens a second for each GPU{slowest} ({workload})"
     return passed(detail, gpu=name, workload=str(workload), tokens_per_second=median)
+
+
+def _falls_idle(uuid: str) -> bool:
+    """One reading would not do: NVML also counts our own last check, and a driver that has just scrubbed its memory."""
+    deadline = time.monotonic() + _IDLE_SECONDS
+    while nvml.health(uuid).is_working:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True
 
 
 def workload_for(device: torch.device) -> Workload | None:

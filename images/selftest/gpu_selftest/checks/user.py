@@ -69,7 +69,12 @@ def _failure(context: Context, failures: dict[str, tuple[str, str]]) -> Failure:
     outputs = {label: output for label, (_, output) in failures.items()}
     detail = "; ".join(f"`{label}` {ending}{_last_word(output)}" for label, (ending, output) in failures.items())
     symptom = diagnose("\n".join(outputs.values()), Rule.USER_CHECK)
-    return context.node_fault(symptom) or Failure(Rule.USER_CHECK, detail, output=outputs)
+    if fault := context.node_fault(symptom):
+        return fault
+    if symptom is Rule.GPU_OUT_OF_MEMORY and context.assignment.shares_gpu:
+        # The test then starts again with one rank. Its note is published, so it must not quote the command.
+        return Failure(symptom, "two copies of a command do not fit in the GPU's memory")
+    return Failure(Rule.USER_CHECK, detail, output=outputs)
 
 
 def _last_word(output: str) -> str:

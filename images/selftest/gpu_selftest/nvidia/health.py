@@ -15,7 +15,7 @@ _BUSY_PERCENT = 10
 
 @dataclass(frozen=True)
 class Health:
-    """A GPU's state before the test has put anything on it. What NVML does not know keeps its default."""
+    """A GPU's state at one moment. What NVML does not know keeps its default."""
 
     total_mib: int = 0
     free_mib: int = 0
@@ -42,6 +42,8 @@ def node_fault(uuid: str, health: Health, symptom: Rule | None = None) -> Failur
     if health.is_occupied and (health.free_mib < _NEEDED_MIB or symptom is Rule.GPU_OUT_OF_MEMORY):
         detail = f"other processes leave {health.free_mib} of {health.total_mib} MiB free on {gpu}"
         return Failure(Rule.GPU_BUSY, detail)
+    if symptom is Rule.LOW_BANDWIDTH and health.is_occupied and health.is_working:
+        return Failure(Rule.GPU_BUSY, f"bandwidth was low while other processes were computing on {gpu}")
     return None
 
 

@@ -56,6 +56,9 @@ class Coordinator:
         refusal = None
         if device == "cuda":
             shared = _Run(self._team, device, [2], self._deadline, shares_gpu=True).run(left_out)
+            # Ranks that see no GPU count as one GPU each, so no pass on this node could clear a failure of two.
+            if shared.ranks and not any(rank.gpu for rank in shared.ranks):
+                return [_Run(self._team, device, sizes, self._deadline).run(left_out)]
             if not (refusal := _why_refused(shared)):
                 return [shared]
         first = _Run(self._team, device, sizes, self._deadline).run(left_out)
