@@ -47,8 +47,9 @@ def test_a_failure_that_saw_no_gpu_has_one_rank_so_that_a_pass_on_one_gpu_can_cl
     assert (len(run["ranks"]), run["notes"], run["checks"][0]["status"]) == (1, [], "failed")
 
 
-def test_a_command_that_fits_the_gpu_only_once_gets_it_to_itself(node):
-    command = '[ "$RANK" = 0 ] || { echo "torch.OutOfMemoryError: CUDA out of memory. s3cret"; exit 1; }'
+@pytest.mark.parametrize("error", ["torch.OutOfMemoryError: CUDA out of memory", "[Errno 98] Address already in use"])
+def test_a_command_that_cannot_run_twice_gets_the_gpu_to_itself(node, error):
+    command = f'[ "$RANK" = 0 ] || {{ echo "{error}. s3cret"; exit 1; }}'
     run = selftest(*only("sampler", "user"), "--command", command, env=node(gpus=1), faults=["cpu_plays_the_gpu"])
     run.assert_passed("user")
     [note] = run.result["runs"][0]["notes"]

@@ -71,9 +71,11 @@ def _failure(context: Context, failures: dict[str, tuple[str, str]]) -> Failure:
     symptom = diagnose("\n".join(outputs.values()), Rule.USER_CHECK)
     if fault := context.node_fault(symptom):
         return fault
-    if symptom is Rule.GPU_OUT_OF_MEMORY and context.assignment.shares_gpu:
-        # The test then starts again with one rank. Its note is published, so it must not quote the command.
+    # After either of these, the test starts again with one rank. Its note is published, so it quotes no command.
+    if context.assignment.shares_gpu and symptom is Rule.GPU_OUT_OF_MEMORY:
         return Failure(symptom, "two copies of a command do not fit in the GPU's memory")
+    if context.assignment.shares_gpu and any("address already in use" in text.lower() for text in outputs.values()):
+        return Failure(Rule.GPU_BINDING, "two copies of a command want the same port")
     return Failure(Rule.USER_CHECK, detail, output=outputs)
 
 
