@@ -48,6 +48,21 @@ offline_option = click.option(
 )
 
 
+def _variables(context: click.Context, parameter: click.Parameter, given: Sequence[str]) -> dict[str, str]:
+    variables = {}
+    for text in given:
+        name, equals, value = text.partition("=")
+        if not (equals and name.isascii() and name.isidentifier()):
+            raise click.BadParameter(f"'{name}' is not of the form NAME=VALUE.")
+        variables[name] = value
+    return variables
+
+
+env_option = click.option(
+    "-e", "--env", multiple=True, metavar="NAME=VALUE", callback=_variables, help="Set a variable. Repeatable."
+)
+
+
 def driver_option(help: str) -> Callable[[Callable[..., int]], Callable[..., int]]:
     return click.option("--driver", metavar="VERSION", type=parse_driver, help=help)
 

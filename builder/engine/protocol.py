@@ -23,6 +23,15 @@ class Gpus:
 
 
 @dataclass(frozen=True)
+class Owner:
+    """An account of this machine."""
+
+    uid: int
+    gid: int
+    groups: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Invocation:
     """A command, and the container that it needs. By default that has no network and no GPU."""
 
@@ -40,6 +49,8 @@ class Invocation:
     # After a success, the files in each of these folders of the container are copied to that folder of this machine.
     outputs: Mapping[str, Path] = field(default_factory=dict)
     deadline_seconds: float = 3600
+    # In place of `user`, an attached run takes whichever user makes its files in the mounts belong to this account.
+    owner: Owner | None = None
 
 
 @dataclass(frozen=True)

@@ -202,6 +202,8 @@ class PoolSection(Section):
     """The level of evidence needed. Default: multi-node with efa, multi-gpu with several GPUs, else gpu."""
     accept_docker: StrictBool = False
     """Let a Docker run on this hardware stand in for the pool's launcher."""
+    accept_inherited: StrictBool = False
+    """Let `deploy` take an image that only adds Python code to one that is validated here."""
     min_bandwidth: float | None = Field(default=None, gt=0)
     """The lowest all-reduce bus bandwidth that passes, in GB/s."""
     runs_on: dict[Driver, OneOrMore[Text]] = {}

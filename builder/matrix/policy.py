@@ -41,4 +41,5 @@ def _place(target: Target) -> Place:
         accepts_docker=settings.accept_docker,
         min_bandwidth=settings.min_bandwidth,
         gpus=pool.gpus,
+        accepts_inherited=settings.accept_inherited,
     )

@@ -43,6 +43,7 @@ class Place:
     min_bandwidth: float | None = None
     # This is how many GPUs each node has.
     gpus: int = 1
+    accepts_inherited: bool = False
 
     @property
     def least_nodes(self) -> int:

@@ -79,6 +79,8 @@ class DockerEngine(DockerConnection):
             *(["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() else []),
             *([f"--gpus={invocation.gpus.selection}"] if invocation.gpus else []),
             *(f"--volume={mount}" for mount in invocation.mounts),
+            *self._user_options(image, invocation),
+            *(f"--env={name}={value}" for name, value in invocation.env.items()),
         ]
         return subprocess.run([*docker_run, image_id, *invocation.command]).returncode
 
@@ -88,6 +90,19 @@ class DockerEngine(DockerConnection):
             with suppress(APIError):
                 self.api.remove_container(stopped["Id"], v=True)
         return remove_our_names(self)
+
+    def _user_options(self, image: Image, invocation: Invocation) -> list[str]:
+        if (owner := invocation.owner) is None or self.is_remote:
+            return [f"--user={invocation.user}"] if invocation.user else []
+        # The root of a rootless engine is the account that started the engine.
+        if owner.uid == 0 or "name=rootless" in (self.api.info().get("SecurityOptions") or ()):
+            return ["--user=0:0"]
+        options = [f"--user={owner.uid}:{owner.gid}", *(f"--group-add={group}" for group in owner.groups)]
+        # People mount their caches under /root, which another user could not enter.
+        if any(mount.partition(":")[2].startswith("/root/") for mount in invocation.mounts):
+            return [*options, f"--tmpfs=/root:exec,uid={owner.uid},gid={owner.gid}", "--env=HOME=/root"]
+        # The image knows no such user, so its home would be /, where no cache can be written.
+        return options if "HOME" in image.config.env else [*options, "--env=HOME=/tmp"]
 
     def _container(self, image_id: str, invocation: Invocation, **settings: Any) -> AbstractContextManager[Container]:
         return container(
