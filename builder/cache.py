@@ -87,6 +87,9 @@ class Memo:
             return None
         return json.loads(body) if checksum.decode("latin-1") == hashlib.sha256(body).hexdigest() else None
 
+    def exists(self) -> bool:
+        return self._path.exists()
+
     def set(self, value: object) -> None:
         body = json.dumps(value, separators=(",", ":")).encode()
         write_atomically(self._path, hashlib.sha256(body).hexdigest().encode() + b"\n" + body)

@@ -1,27 +1,40 @@
 """The deploy step: write a training job, for an image that is validated on the pool."""
 
-from dataclasses import dataclass
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from builder import progress
 from builder.errors import CheckFailed, InputError
 from builder.evidence.folder import local_evidence
 from builder.evidence.subjects import Subject, named_subject
-from builder.jobs.images import FORMAT_OF, file_name, name_for_nodes, pulls_from_registry, shared_folder, sidecar_path
+from builder.export.overlay import export_overlay
+from builder.jobs.images import (
+    FORMAT_OF,
+    Overlaid,
+    file_name,
+    is_exported,
+    name_for_nodes,
+    pulls_from_registry,
+    shared_folder,
+)
 from builder.jobs.job import Job
 from builder.jobs.kubernetes import kubernetes_file
 from builder.jobs.slurm import slurm_script
 from builder.judge.advice import command_for
+from builder.judge.inheritance import Inheritance, Relative
+from builder.judge.makeup import changed_paths
 from builder.judge.standing import Standing
-from builder.judge.status import why_not_validated
+from builder.judge.status import not_validated
 from builder.matrix.model import Matrix
 from builder.matrix.pools import Pool
 from builder.oci.reference import Reference
 from builder.publish.assessment import current_standing
 from builder.publish.attestation import attached
 from builder.publish.ledger import Ledger
+from builder.publish.relatives import inheritance_of
 from builder.publish.veto import veto
-from builder.rules.versions import same_driver
 from builder.runners.request import Request
 from builder.transports import open_store
 from builder.workspace import Workspace
@@ -51,6 +64,16 @@ class Deployment:
     source: str
     is_validated: bool
     text: str
+    # An image that inherits is not validated itself. These are the images that are.
+    inherited_from: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Admission:
+    complaint: str | None
+    parents: Sequence[Relative] = ()
+    # The job rests on the passes of these.
+    tested: Sequence[Standing] = ()
 
 
 def deploy_image(
@@ -65,13 +88,16 @@ def deploy_image(
         )
     subject = named_subject(matrix, image, pool.arch).with_manifest()
     home = _home(matrix, subject)
-    standing = _standing(matrix, subject, home)
-    if complaint := _complaint(standing, image, pool, training.driver):
+    admission = _admission(matrix, subject, home, training, explain=not allow_unvalidated)
+    if complaint := admission.complaint:
         if not allow_unvalidated:
             raise CheckFailed(f"{complaint}\nTo deploy it regardless, pass --allow-unvalidated.")
         progress.warn(complaint)
-    elif standing and _passed_with_other_settings(standing, pool):
+    elif any(_passed_with_other_settings(standing, pool) for standing in admission.tested):
         progress.warn(f"The job settings of {pool.name} differ from those that the image passed with. Test it again.")
+    parents = tuple(dict.fromkeys(parent.name for parent in admission.parents))
+    for parent in parents:
+        progress.say(f"{image} is not tested itself. On {pool.name} it is inherited from {parent}")
 
     preflight = Request(matrix.config.selftest, training.cpu, pool, training.nodes).for_image(matrix, subject.image)
     job = Job(
@@ -86,9 +112,10 @@ def deploy_image(
         command=training.command,
         workdir=training.workdir,
     )
-    source = _source(matrix.workspace, subject, home, pool)
+    overlaid = _overlaid(matrix.workspace, subject, admission.parents, pool)
+    source = overlaid or _source(matrix.workspace, subject, home, pool)
     text = kubernetes_file(job, str(source)) if scheduler == "kubernetes" else slurm_script(job, launcher, source)
-    return Deployment(job.digest, str(source), not complaint, text)
+    return Deployment(job.digest, str(source), not (complaint or parents), text, parents)
 
 
 def _home(matrix: Matrix, subject: Subject) -> Reference:
@@ -101,38 +128,72 @@ def _home(matrix: Matrix, subject: Subject) -> Reference:
     return subject.reference
 
 
-def _standing(matrix: Matrix, subject: Subject, home: Reference) -> Standing | None:
-    """An image from elsewhere that has no runs has no standing, and its layers are not pulled to say so."""
-    digest = subject.image.digest
+def _admission(matrix: Matrix, subject: Subject, home: Reference, training: Training, *, explain: bool) -> _Admission:
+    """With `explain`, a parent is looked for even if the pool takes no heirs, so that the refusal can name it."""
+    pool, digest = training.pool, subject.image.digest
     ledger = Ledger(attached(open_store(home), digest))
-    if not (ledger or matrix.cell_named(subject.name) or local_evidence(matrix.workspace, digest)):
-        return None
-    standing = current_standing(matrix, subject, ledger)
-    # `publish` has not let this image through, so the veto may never have been asked.
-    if not ledger and (standing.facts.veto or not standing.refusals(cpu=False)):
-        answer = veto(matrix.workspace, matrix.config.publish.veto, subject)
-        return standing.given(veto=answer, stale=standing.facts.stale)
-    return standing
+    has_runs = bool(ledger or local_evidence(matrix.workspace, digest))
+
+    def own_standing() -> Standing | None:
+        # An image from elsewhere that has no runs has no standing, and its layers are not pulled to say so.
+        if not (has_runs or matrix.cell_named(subject.name)):
+            return None
+        standing = current_standing(matrix, subject, ledger)
+        matters = standing.facts.veto or not standing.refusals(cpu=False)
+        return _with_veto(matrix, subject, standing) if matters and not ledger else standing
+
+    # An audit takes every layer, which an heir can do without.
+    may_wait = pool.settings.accept_inherited and not has_runs
+    standing = None if may_wait else own_standing()
+    admission = _admitted(Inheritance(standing) if standing else None, subject.name, training)
+    if not (admission.complaint and (pool.settings.accept_inherited or explain)):
+        return admission
+    if (inheritance := inheritance_of(matrix, subject.name, subject.image, home, standing)) is None:
+        standing = own_standing() if may_wait else standing
+        return _admitted(Inheritance(standing) if standing else None, subject.name, training)
+    if inheritance.kin and pool.settings.accept_inherited and not ledger:
+        inheritance = replace(inheritance, own=_with_veto(matrix, subject, inheritance.own))
+    return _admitted(inheritance, subject.name, training)
 
 
-def _complaint(standing: Standing | None, image: str, pool: Pool, driver: str | None) -> str | None:
-    if standing is None:
-        gap = f"It has no evidence. Run: {command_for(image, ('--pool', pool.name))}"
-    elif targets := [
-        status
-        for status in standing.targets
-        if status.pool == pool.name and same_driver(status.driver, driver or status.driver, exact=True)
-    ]:
-        return why_not_validated(image, pool.name, targets)
-    else:
-        gap = f"The pool has no driver {driver}."
-    return f"{image} is not validated for {pool.name}.\n  {gap}"
+def _with_veto(matrix: Matrix, subject: Subject, standing: Standing) -> Standing:
+    """`publish` has not let this image through, so the veto may never have been asked."""
+    answer = veto(matrix.workspace, matrix.config.publish.veto, subject)
+    return standing.given(veto=answer, stale=standing.facts.stale)
+
+
+def _admitted(inheritance: Inheritance | None, image: str, training: Training) -> _Admission:
+    pool, driver = training.pool.name, training.driver
+    if inheritance is None:
+        gaps = [f"It has no evidence. Run: {command_for(image, ('--pool', pool))}"]
+    elif not (claims := inheritance.claims_on(pool, driver)):
+        gaps = [f"The pool has no driver {driver}."]
+    elif not (gaps := inheritance.gaps(claims)):
+        parents = [claim.parent for claim in claims if claim.parent]
+        return _Admission(None, parents, [inheritance.own, *(parent.standing for parent in parents)])
+    return _Admission(not_validated(image, pool, gaps))
 
 
 def _passed_with_other_settings(standing: Standing, pool: Pool) -> bool:
     counting = {status.run for status in standing.targets if status.pool == pool.name}
     runs = (run for run in standing.history.passes if run.id in counting)
     return any(run.job_settings not in (None, pool.job_settings) for run in runs)
+
+
+def _overlaid(workspace: Workspace, subject: Subject, parents: Sequence[Relative], pool: Pool) -> Overlaid | None:
+    """A whole .sif takes minutes to write. The parent's is on the cluster already, since it was tested there."""
+    if pool.settings.launcher != "apptainer" or not shutil.which("sqfstar"):
+        return None
+    folder = shared_folder(workspace, pool)
+    if is_exported(folder / file_name(subject.image.digest, "sif")):
+        return None
+    for parent in parents:
+        digest, changes = str(parent.standing.facts.digest), changed_paths(parent.makeup, parent.heir)
+        if is_exported(parent_file := folder / file_name(digest, "sif")):
+            exists = {path: path in parent.heir.files for path in changes}
+            if overlay := export_overlay(subject.image, digest, exists, parent.added_layers, folder):
+                return Overlaid(digest, parent_file, overlay.path)
+    return None
 
 
 def _source(workspace: Workspace, subject: Subject, home: Reference, pool: Pool) -> Path | str:
@@ -145,6 +206,6 @@ def _source(workspace: Workspace, subject: Subject, home: Reference, pool: Pool)
             )
         return name
     path = shared_folder(workspace, pool) / file_name(subject.image.digest, FORMAT_OF[launcher])
-    if not (path.exists() and sidecar_path(path).exists()):
+    if not is_exported(path):
         progress.warn(f"The job needs {path}. Write it with: build-images export {subject.name} --pool {pool.name}")
     return path

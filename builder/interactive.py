@@ -16,8 +16,8 @@ def interactive_invocation(
     for volume in volumes:
         source, colon, rest = volume.partition(":")
         # Docker takes a bare name for a volume of its own, and a lone path for an anonymous one.
-        if colon and (source.startswith((".", "~")) or "/" in source):
-            folder = Path(os.path.abspath(os.path.expanduser(source)))
+        if colon and (source.startswith((".", "~/")) or "/" in source):
+            folder = Path(source).expanduser().resolve()
             _make_if_missing(folder, person)
             can_write |= "ro" not in rest.partition(":")[2].split(",")
             volume = f"{folder}:{rest}"

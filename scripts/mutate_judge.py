@@ -22,7 +22,10 @@ from builder.rules.suites import SUITES
 
 ROOT = Path(__file__).parents[1]
 SOURCES = [*sorted((ROOT / "builder/judge").glob("*.py")), ROOT / "builder/rules/suites.py"]
-TESTS = [str(ROOT / "tests/publish" / name) for name in ("test_judge.py", "test_suites.py")]
+TESTS = [
+    str(ROOT / "tests/publish" / name)
+    for name in ("test_judge.py", "test_suites.py", "test_code_only.py", "test_inheritance.py")
+]
 
 OPPOSITES: dict[type[ast.cmpop], type[ast.cmpop]] = {
     ast.Lt: ast.LtE,

@@ -21,7 +21,7 @@ COMMANDS = {
     "publish": "Tag the images whose evidence passes the gate",
     "release": "Lock, build, audit, test and publish",
     "verify": "Say what a published image was tested on",
-    "diff": "List the packages that changed since the published image",
+    "diff": "List what changed since the published image",
     "deploy": "Print a Kubernetes or Slurm job that trains in a validated image",
     "export": "Write an image as a .sqsh, a .sif or a Docker archive",
     "run": "Run a command in an image",

@@ -52,7 +52,8 @@ def command(
     asked = Training(name, training, matrix.pool(pool_name), nodes, driver, workdir, preflight, cpu)
     job = deploy_image(matrix, scheduler, image, asked, allow_unvalidated=allow_unvalidated)
     if as_json:
-        print_json(digest=job.digest, image=job.source, validated=job.is_validated, job=job.text)
+        standing = {"validated": job.is_validated, "inherited_from": job.inherited_from}
+        print_json(digest=job.digest, image=job.source, **standing, job=job.text)
     else:
         click.echo(job.text, nl=False)
     return 0

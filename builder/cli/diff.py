@@ -1,13 +1,21 @@
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 import click
 
 from builder.cli.options import destination, file_option, json_option, only_option, optional_matrix
-from builder.cli.output import print_changes, print_json
+from builder.cli.output import print_changes, print_json, print_line, print_table
 from builder.evidence.subjects import Subject, named_subject, subjects
 from builder.outcomes import for_each
-from builder.publish.diff import Difference, diff_images, diff_with_published
+from builder.progress import counted
+from builder.publish.diff import Difference, FileChange, diff_images, diff_with_published
+
+# A folder with more changes than this gets one line, so that a new torch does not bury the rest.
+_MOST_FILES_OF_A_FOLDER = 12
+_FOLDER = re.compile(r".*/(?:site|dist)-packages/[^/]*|(?:/[^/]+(?=/)){0,2}")
 
 
 @click.command()
@@ -17,13 +25,13 @@ from builder.publish.diff import Difference, diff_images, diff_with_published
 @click.option("--against", metavar="IMAGE", help="The older image. [default: what the cell's tag names now]")
 @json_option
 def command(image: str | None, file: Path | None, only: tuple[str, ...], against: str | None, as_json: bool) -> int:
-    """List the Python and system packages that changed in IMAGE, or in every candidate."""
+    """List the packages, settings and files that changed in IMAGE, or in every candidate."""
     matrix = optional_matrix(file, only)
     old = named_subject(matrix, against) if against else None
 
     def compare(new: Subject) -> Difference:
         if old:
-            return diff_images(matrix.tables, new, old)
+            return diff_images(new, old)
         return diff_with_published(matrix, new, destination(matrix, None))
 
     outcomes = for_each(subjects(matrix, image), compare)
@@ -32,6 +40,31 @@ def command(image: str | None, file: Path | None, only: tuple[str, ...], against
         print_json(images=images, errors=outcomes.errors_as_json())
     else:
         for name, found in outcomes.results.items():
-            summary = f"{len(found.changes)} changed since {found.against}" if found.against else "not published yet"
-            print_changes(f"{name}: {summary}", found.changes)
+            _print(name, found)
     return outcomes.exit_code
+
+
+def _print(name: str, found: Difference) -> None:
+    if found.against is None:
+        print_line(f"{name}: not published yet")
+        return
+    parts = {"package": found.changes, "setting": found.settings, "file": found.files}
+    counts = ", ".join(counted(len(changes), noun) for noun, changes in parts.items() if changes is not None)
+    print_changes(f"{name}: {counts} changed since {found.against}", found.changes)
+    for change in found.settings:
+        before, after = ("none" if value is None else repr(value) for value in (change.old, change.new))
+        print_line(f"  {change.name}  {before}  ->  {after}")
+    print_table((), _file_rows(found.files or ()), indent=2)
+
+
+def _file_rows(files: Sequence[FileChange]) -> Iterator[tuple[str, str]]:
+    by_folder = defaultdict(list)
+    for file in files:
+        folder = _FOLDER.match(file.path)
+        by_folder[folder[0] if folder else ""].append(file)
+    for name, changes in by_folder.items():
+        if len(changes) <= _MOST_FILES_OF_A_FOLDER:
+            yield from ((file.change, file.path) for file in changes)
+        else:
+            kinds = Counter(file.change for file in changes)
+            yield from ((kind, f"{counted(count, 'file')} under {name}/") for kind, count in kinds.items())

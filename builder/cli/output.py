@@ -20,7 +20,8 @@ JSON_SCHEMA = 1
 _COLOURS = {
     **dict.fromkeys(["passed", "native", "published", "moved", "tested"], "green"),
     **dict.fromkeys(
-        ["warning", "minor-version", "needs-compat", "skipped", "unknown", "untested", "predicted"], "yellow"
+        ["warning", "minor-version", "needs-compat", "skipped", "unknown", "untested", "predicted", "inherited"],
+        "yellow",
     ),
     **dict.fromkeys(["error", "failed", "unsupported", "refused", "blocked", "breaks"], "red"),
 }

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -8,11 +9,13 @@ from builder.cli.output import print_findings, print_json, print_line, print_tab
 from builder.cli.results import print_remedies, print_targets
 from builder.errors import CheckFailed
 from builder.judge.outlook import Outlook
+from builder.judge.standing import Standing
+from builder.judge.status import TargetStatus
 from builder.judge.throughput import describe_throughput, throughputs
 from builder.matrix.model import Matrix
-from builder.oci.reference import parse_reference
+from builder.oci.reference import Reference, parse_reference
 from builder.publish.assessment import has_settings
-from builder.publish.questions import Survey, ask
+from builder.publish.questions import HeirsAnswer, Survey, ask
 from builder.publish.verify import Verification
 from builder.rules.hardware import Node, find_gpu
 
@@ -36,7 +39,7 @@ def command(
     cosign_arguments: tuple[str, ...],
     as_json: bool,
 ) -> int:
-    """Say what a published IMAGE was tested on, without pulling it.
+    """Say what a published IMAGE was tested on, or which image it inherits from, without pulling it.
 
     Given a repository with no tag and --driver, answer for every tag in it.
     """
@@ -49,8 +52,12 @@ def command(
     answer = ask(matrix, reference, pool, node, signature)
     if isinstance(answer, Survey):
         _print_survey(answer, driver, as_json)
+    elif isinstance(answer, HeirsAnswer):
+        _print_heir(answer, as_json)
     elif as_json:
-        print_json(**_json(answer.verification, answer.outlook), validated=answer.is_validated)
+        found = answer.verification
+        fields = _json(found.image, found.standing, found.targets, answer.outlook, is_signed=found.signature_checked)
+        print_json(**fields, validated=answer.is_validated, inherited_from=[])
     else:
         _print(answer.verification, answer.outlook, matrix)
     if complaint := answer.complaint(image):
@@ -66,17 +73,35 @@ def _print_survey(survey: Survey, driver: str | None, as_json: bool) -> None:
         print_table(("TAG", f"ON {driver}", "WHY"), rows)
 
 
-def _json(found: Verification, outlook: Outlook | None) -> dict[str, object]:
+def _print_heir(answer: HeirsAnswer, as_json: bool) -> None:
+    inheritance, outlook = answer.inheritance, answer.outlook
+    targets = [claim.status for claim in inheritance.claims]
+    if as_json:
+        fields = _json(answer.image, inheritance.own, targets, outlook, is_signed=False)
+        print_json(**fields, validated=answer.is_validated, inherited_from=inheritance.parents)
+        return
+    print_line(str(answer.image), bold=True)
+    rows = [("inherited from", parent) for parent in inheritance.parents]
+    rows += [("failed", run.describe_failure()) for run in inheritance.own.history.failures]
+    rows += [(outlook.state, f"on the node you name: {outlook.reason}")] if outlook else []
+    print_table((), rows, indent=2)
+    print_findings(inheritance.own.findings, indent=2)
+    print_targets(targets)
+
+
+def _json(
+    image: Reference, standing: Standing, targets: Sequence[TargetStatus], outlook: Outlook | None, *, is_signed: bool
+) -> dict[str, object]:
     return {
-        "image": str(found.image),
-        "signature_checked": found.signature_checked,
-        "passes": [run.to_json() for run in found.history.passes],
-        "failures": [run.to_json() for run in found.history.failures],
-        "findings": [finding.model_dump() for finding in found.standing.findings],
-        "targets": [status.model_dump() for status in found.targets],
-        "refusals": found.standing.refusals(cpu=False),
-        "remedies": list(map(asdict, found.standing.remedies)),
-        "throughput": [figure.model_dump() for figure in throughputs(found.history)],
+        "image": str(image),
+        "signature_checked": is_signed,
+        "passes": [run.to_json() for run in standing.history.passes],
+        "failures": [run.to_json() for run in standing.history.failures],
+        "findings": [finding.model_dump() for finding in standing.findings],
+        "targets": [status.model_dump() for status in targets],
+        "refusals": standing.refusals(cpu=False),
+        "remedies": list(map(asdict, standing.remedies)),
+        "throughput": [figure.model_dump() for figure in throughputs(standing.history)],
         "outlook": outlook and {"state": outlook.state, "reason": outlook.reason},
     }
 

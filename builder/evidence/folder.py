@@ -32,6 +32,12 @@ def digests_with_evidence(workspace: Workspace) -> Callable[[str], bool]:
     return lambda digest: _prefix(digest) in prefixes
 
 
+def tested_digests(workspace: Workspace) -> list[str]:
+    """A file's name has only the start of its digest, so one file of each image is read."""
+    by_prefix = {path.name.partition("-")[0]: path for path in sorted(_folder(workspace).glob("*-*.json"))}
+    return [Evidence.read(path).digest for path in by_prefix.values()]
+
+
 def note_attached_runs(workspace: Workspace, digest: str, runs: Sequence[Evidence]) -> None:
     """Only a failure needs the note, since a run that is attached later is otherwise taken to be later."""
     if not all(run.passed for run in runs):

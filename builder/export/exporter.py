@@ -1,6 +1,7 @@
 """The export step."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,8 +56,8 @@ def export_image(
             earlier = None
         if earlier and (not recheck or (earlier.digest, earlier.sha256) == (image.digest, file_sha256(path))):
             return Exported(path, earlier)
-        _remove_abandoned(folder)
-        with progress.task(f"Write {path}"), partial_file(folder) as partial:
+
+        def write(partial: Path) -> None:
             if format == "sqsh":
                 write_sqsh(image, partial, compression)
             elif format == "sif":
@@ -64,13 +65,22 @@ def export_image(
             else:
                 with partial.open("wb") as file:
                     file.writelines(archive_chunks(image, f"build-images:sha256-{image.descriptor.hex}"))
-            size = partial.stat().st_size
-            sidecar = Sidecar(
-                digest=image.digest, format=format, sha256=file_sha256(partial), size=size, compression=compression
-            )
-            sidecar_path(path).unlink(missing_ok=True)
-            partial.replace(path)
-        sidecar.write(sidecar_path(path))
+
+        return write_exported(path, image.digest, format, compression, write)
+
+
+def write_exported(
+    path: Path, digest: str, format: Format, compression: Compression | None, write: Callable[[Path], None]
+) -> Exported:
+    """The file appears whole or not at all, and never beside another file's sidecar."""
+    _remove_abandoned(path.parent)
+    with progress.task(f"Write {path}"), partial_file(path.parent) as partial:
+        write(partial)
+        size = partial.stat().st_size
+        sidecar = Sidecar(digest=digest, format=format, sha256=file_sha256(partial), size=size, compression=compression)
+        sidecar_path(path).unlink(missing_ok=True)
+        partial.replace(path)
+    sidecar.write(sidecar_path(path))
     return Exported(path, sidecar)
 
 

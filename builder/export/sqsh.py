@@ -4,6 +4,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,10 +22,16 @@ _FIXED = ("-all-root", "-root-mode", "755", "-root-time", str(FILE_TIME), "-mkfs
 
 
 def write_sqsh(image: Image, path: Path, compression: Compression | None) -> None:
+    def tar() -> Iterator[bytes]:
+        # Layers are read twice, and should cross the network once.
+        yield from flat_tar(import_image(image), enroot_files(image.config))
+
+    pack(tar(), path, compression)
+
+
+def pack(tar: Iterator[bytes], path: Path, compression: Compression | None) -> None:
     if not shutil.which("sqfstar"):
         raise EnvironmentFault("A .sqsh needs sqfstar, which is not on PATH. Install squashfs-tools 4.5 or later.")
-    # Layers are read twice, and should cross the network once.
-    image = import_image(image)
     packing = ("-comp", compression) if compression else _ENROOT_COMPRESSION
     # Left alone, sqfstar takes a quarter of the memory of what is often a login node.
     command = ["sqfstar", "-quiet", "-no-progress", "-exit-on-error", "-mem", "512M", *_FIXED, *packing]
@@ -34,7 +41,7 @@ def write_sqsh(image: Image, path: Path, compression: Compression | None) -> Non
         try:
             # If it stops reading, its own message says why.
             with suppress(BrokenPipeError), packer.stdin:
-                packer.stdin.writelines(flat_tar(image, enroot_files(image.config)))
+                packer.stdin.writelines(tar)
             packer.wait()
         finally:
             packer.kill()

@@ -1,5 +1,6 @@
 """How a job names its image: by digest in a registry, or as a file with a sidecar that says what it was made from."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -35,8 +36,28 @@ class Sidecar(Document):
     compression: str | None = None
 
 
+@dataclass(frozen=True)
+class Overlaid:
+    """An image as another one's file, with a small file of the differences that Apptainer lays over it."""
+
+    parent_digest: str
+    parent_file: Path
+    overlay: Path
+
+    def __str__(self) -> str:
+        return str(self.overlay)
+
+
 def file_name(digest: str, format: Format) -> str:
     return f"sha256-{hex_of(digest)}.{'tar' if format == 'docker-archive' else format}"
+
+
+def overlay_name(digest: str, parent: str) -> str:
+    return f"sha256-{hex_of(digest)}.over-{hex_of(parent)[:12]}.sqsh"
+
+
+def is_exported(file: Path) -> bool:
+    return file.exists() and sidecar_path(file).exists()
 
 
 def sidecar_path(file: Path) -> Path:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from builder.errors import InputError
+from builder.jobs.images import Overlaid
 from builder.jobs.job import Job
 from builder.jobs.mounts import Mount, not_provided
 from builder.jobs.programs import encoded_selftest, torchrun_arguments
@@ -39,7 +40,7 @@ MASTER_ADDR=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\\([^ ]*\\
 export MASTER_ADDR MASTER_PORT=$((20000 + SLURM_JOB_ID % 10000))"""
 
 
-def slurm_script(job: Job, launcher: Launcher, image: Path | str) -> str:
+def slurm_script(job: Job, launcher: Launcher, image: Path | str | Overlaid) -> str:
     """`image` is a file, absolute or in the folder that the job is submitted from, or a name for pyxis to pull."""
     for_selftest = not_provided(
         job.selftest_mounts, (Mount.parse(text).path for text in job.pool.settings.slurm.mounts)
@@ -49,14 +50,14 @@ def slurm_script(job: Job, launcher: Launcher, image: Path | str) -> str:
         "set -euo pipefail",
         _image(job, image),
         _MEETING_POINT,
-        _container(job, launcher, for_selftest),
+        _container(job, launcher, image, for_selftest),
     ]
     if job.is_test:
         paragraphs.append(_test(job, image))
     elif job.selftest is not None:
         paragraphs.append(f"# Preflight: if it fails, training does not start.\n{_selftest_step(job)}")
     if not job.is_test:
-        paragraphs += [_container(job, launcher)] if for_selftest else []
+        paragraphs += [_container(job, launcher, image)] if for_selftest else []
         paragraphs.append(_training_step(job))
     if job.selftest is not None:
         paragraphs.append("\n# ".join([_PROGRAM_HEADING, *textwrap.wrap(encoded_selftest(), 116)]))
@@ -88,15 +89,22 @@ def _sbatch_options(job: Job) -> list[str]:
     return list(filter(None, options))
 
 
-def _image(job: Job, image: Path | str) -> str:
+def _image(job: Job, image: Path | str | Overlaid) -> str:
     if isinstance(image, str):
         return f"image={_for_bash(image)}"
+    if isinstance(image, Overlaid):
+        overlay, parent = _file(image.overlay, job.digest), _file(image.parent_file, image.parent_digest)
+        return f"{overlay}\noverlay=$image\n\n# The overlay holds only what differs from this image.\n{parent}"
+    return _file(image, job.digest)
+
+
+def _file(image: Path, digest: str) -> str:
     # pyxis takes what does not start like a path for the name of an image to pull.
     path = _for_bash(str(image)) if image.is_absolute() else f'"$PWD"/{_for_bash(str(image))}'
-    return f"image={path}\n" + _CHECK_FILE.format(mark=MARK, digest=job.digest)
+    return f"image={path}\n" + _CHECK_FILE.format(mark=MARK, digest=digest)
 
 
-def _container(job: Job, launcher: Launcher, more_mounts: Sequence[Mount] = ()) -> str:
+def _container(job: Job, launcher: Launcher, image: Path | str | Overlaid, more_mounts: Sequence[Mount] = ()) -> str:
     """The array that follows srun's own options."""
     settings = job.pool.settings.slurm
     words = ["--export=ALL", *map(_for_bash, settings.srun_options)]
@@ -108,13 +116,14 @@ def _container(job: Job, launcher: Launcher, more_mounts: Sequence[Mount] = ()) 
     else:
         binds = (f"--bind={mount}" for mount in mounts)
         words += [f"apptainer exec --no-privs --no-eval{'' if job.cpu else ' --nv'}", *binds]
+        words += ['--overlay="$overlay":ro'] if isinstance(image, Overlaid) else []
         words += [f"--pwd={workdir}", '"$image"']
     # enroot's hook prefers the job's variable to the image's, and would fail on a node without a driver.
     no_gpus = "export NVIDIA_VISIBLE_DEVICES=void\n" if job.cpu and launcher == "enroot" else ""
     return no_gpus + "\n  ".join(["container=(", *words]) + "\n)"
 
 
-def _test(job: Job, image: Path | str) -> str:
+def _test(job: Job, image: Path | str | Overlaid) -> str:
     checked = " with SHA-256 ${hash%% *}" if isinstance(image, Path) else ""
     return "\n".join(
         [

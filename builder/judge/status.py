@@ -6,7 +6,8 @@ from typing import Literal
 from builder.documents import Record
 from builder.rules.verdict import Outcome
 
-State = Literal["tested", "untested", "failed", "blocked", "cannot-serve"]
+# Only `Inheritance` says "inherited", and it is never stored.
+State = Literal["tested", "inherited", "untested", "failed", "blocked", "cannot-serve"]
 
 
 class TargetStatus(Record):
@@ -38,4 +39,8 @@ def complete_pools(statuses: Sequence[TargetStatus]) -> list[str]:
 
 def why_not_validated(image: str, pool: str, statuses: Sequence[TargetStatus]) -> str | None:
     gaps = [status.describe() for status in statuses if status.pool == pool and status.state != "tested"]
+    return not_validated(image, pool, gaps)
+
+
+def not_validated(image: str, pool: str, gaps: Sequence[str]) -> str | None:
     return "\n  ".join([f"{image} is not validated for {pool}.", *gaps]) if gaps else None

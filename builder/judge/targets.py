@@ -52,7 +52,7 @@ class Targets:
 
         def status(state: State, reason: str, run: Evidence | None = None, command: str | None = None) -> TargetStatus:
             if state in ("untested", "failed") and command is None:
-                first = tests_elsewhere(place, self._failures_at(place), self.places, self.policy.tables)
+                first = tests_elsewhere(place, self.failures_at(place), self.places, self.policy.tables)
                 command = " && ".join(command_for(self.facts.name, it) for it in (*first, *self.tests_at(place)))
             return TargetStatus(
                 pool=place.pool,
@@ -70,7 +70,7 @@ class Targets:
                 return status("cannot-serve", reason)
         if reason := next(self._blocks(place), None):
             return status("blocked", reason)
-        if failures := self._failures_at(place):
+        if failures := self.failures_at(place):
             return status("failed", failures[0].run.describe_failure())
         passes = [run for run in self.history.passes if self._ran_at(run, place)]
         counting = [run for run in passes if not why_short(run, place)]
@@ -86,7 +86,7 @@ class Targets:
         return status("untested", f"no run on {place.gpu} with driver {place.driver}; predicted {predicted}")
 
     def tests_at(self, place: Place) -> tuple[Options, ...]:
-        return tests_for(place, self._failures_at(place))
+        return tests_for(place, self.failures_at(place))
 
     def carried(self, status: TargetStatus) -> TargetStatus:
         """A target that no policy describes stays as release 0.1.0 recorded it, unless something has made it worse."""
@@ -109,7 +109,7 @@ class Targets:
         """The failures on this hardware under any launcher, newest first."""
         return self._failures_where({it for it in self._failed_sites if it.implicates(gpu, driver, self.policy.tables)})
 
-    def _failures_at(self, place: Place) -> list[OpenFailure]:
+    def failures_at(self, place: Place) -> list[OpenFailure]:
         return self._failures_where({it for it in self._failed_sites if it.counts_against(place, self.policy.tables)})
 
     @cached_property

@@ -78,6 +78,16 @@ def read_contents(image: Image) -> ImageContents:
     return ImageContents(layers, files)
 
 
+def is_scanned(blob: Descriptor) -> bool:
+    return _memo(blob).exists()
+
+
+def scanned_entries(source: BlobSource, blob: Descriptor) -> list[tuple[TarEntry, bool]]:
+    """Each entry of one layer, with whether it starts as ELF."""
+    records = _scan_once(source, blob)
+    return [(TarEntry._make(record[:-1]), bool(record[-1]) and "data" not in record[-1]) for record in records]
+
+
 def text_of(files: Files, path: str) -> str:
     """The text of a kept file, or nothing."""
     content = files.content(path)

@@ -16,9 +16,11 @@ from builder.evidence.record import Evidence
 from builder.evidence.subjects import Subject
 from builder.judge.facts import AuditFindings, Facts, NodeFindings
 from builder.judge.standing import Standing, standing_of
+from builder.loader.contents import is_scanned
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
 from builder.matrix.policy import policy_of
+from builder.oci.layout import Layout
 from builder.plan import known_stack
 from builder.publish.ledger import Ledger
 from builder.publish.veto import remembered_veto
@@ -73,6 +75,30 @@ def current_standing(matrix: Matrix, subject: Subject, ledger: Ledger) -> Standi
         except InputError as error:
             progress.warn(str(error))
     return standing
+
+
+def standing_without_pulling(matrix: Matrix, subject: Subject, ledger: Ledger) -> Standing | None:
+    """None for an image without runs. If it is neither published nor at hand, only its failures can count."""
+    name, image = subject.name, subject.image
+    if ledger:
+        return recorded_standing(matrix, name, image.digest, ledger)
+    if not (runs := local_evidence(matrix.workspace, image.digest)):
+        return None
+    source = image.source
+    if all(
+        is_scanned(blob) or (isinstance(source, Layout) and source.has_blob(blob)) for blob in image.manifest.layers
+    ):
+        return assess(matrix, subject, ledger).standing
+    return standing_of(
+        _facts(matrix, name, image.digest, None, AuditFindings(), ledger), runs, policy_of(matrix), now()
+    )
+
+
+def standing_beside(matrix: Matrix, name: str, digest: str, relative: Standing, *, is_kin: bool) -> Standing:
+    """Judge an image that was never audited. One that differs from its relative only in code has that one's facts."""
+    stack, audit = (relative.facts.stack, relative.facts.audit) if is_kin else (None, AuditFindings())
+    facts = _facts(matrix, name, digest, stack, audit, Ledger())
+    return standing_of(facts, _runs(matrix, digest, Ledger()), relative.policy, now())
 
 
 def planned_standing(matrix: Matrix, cell: Cell) -> Standing:

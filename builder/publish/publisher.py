@@ -24,6 +24,7 @@ from builder.publish.assessment import Assessment, assess, has_settings
 from builder.publish.attestation import STATEMENT_MEDIA_TYPE, attached
 from builder.publish.attesting import new_attestations
 from builder.publish.ledger import Ledger
+from builder.publish.listing import attach_listing
 from builder.publish.moves import Move, MoveGuard
 from builder.publish.sbom import SBOM_MEDIA_TYPE, sbom
 from builder.publish.tags import Tag, cell_fields, check_templates, earned_tags
@@ -132,6 +133,7 @@ class Publisher:
         signing, pool_tags = self.matrix.config.publish.sign, {tag.name: tag.pool for tag in tags if tag.pool}
         repository = self.repository.location if self.repository.transport == "registry" else fields["cell"]
         attach(self._store, image, SBOM_MEDIA_TYPE, sbom(fields["cell"], image.digest, assessment.audit))
+        attach_listing(self._store, image)
         for attestation in new_attestations(assessment, ledger, fields, pool_tags, signed=signing is not None):
             # The plain copy goes last, since a rerun takes it to mean that all of this is done.
             if signing is not None:

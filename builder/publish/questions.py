@@ -1,16 +1,20 @@
 """The questions that `verify` takes, and what counts as a good answer to each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from builder.errors import did_you_mean
+from builder.judge.inheritance import Inheritance
 from builder.judge.outlook import Outlook
-from builder.judge.status import why_not_validated
+from builder.judge.standing import Standing
+from builder.judge.status import complete_pools, not_validated, why_not_validated
 from builder.matrix.model import Matrix
 from builder.oci.reference import Reference
+from builder.publish.relatives import inheritance_of
 from builder.publish.tags import CPU_SUFFIX
-from builder.publish.verify import Verification, verify_image, verify_repository
+from builder.publish.verify import NoEvidence, Verification, verify_image, verify_repository
 from builder.rules.hardware import Node
+from builder.transports import open_image
 
 
 @dataclass(frozen=True)
@@ -30,12 +34,12 @@ class Answer:
         """Why the answer is no, for the image as the user named it, or None if it is yes."""
         found = self.verification
         if self.outlook:
-            return f"{image} would break there: {self.outlook.reason}" if self.outlook.state == "breaks" else None
+            return _would_break(image, self.outlook)
         tag = found.tags[0] if found.tags else None
         if pool := self.pool or (tag and found.ledger.pool_of_tag(tag)):
             known = {status.pool for status in found.targets}
             if pool not in known:
-                return f"{image} is not validated for {pool}. {did_you_mean(pool, known)}"
+                return _unknown_pool(image, pool, known)
             return why_not_validated(image, pool, found.targets)
         refusals = found.standing.refusals(cpu=tag.endswith(CPU_SUFFIX) if tag else self._has_only_cpu_runs())
         return "\n  ".join([f"{image} is refused.", *refusals]) if refusals else None
@@ -44,6 +48,29 @@ class Answer:
         history = self.verification.history
         runs = [*history.passes, *history.failures, *(run for run, _ in history.refused)]
         return bool(runs) and all(run.on_cpu for run in runs)
+
+
+@dataclass(frozen=True)
+class HeirsAnswer:
+    """What holds for an image through another one, which it only adds code to."""
+
+    image: Reference
+    inheritance: Inheritance
+    pool: str | None = None
+    outlook: Outlook | None = None
+
+    @property
+    def is_validated(self) -> bool | None:
+        return self.pool in complete_pools(self.inheritance.own.all_targets) if self.pool else None
+
+    def complaint(self, image: str) -> str | None:
+        if self.outlook:
+            return _would_break(image, self.outlook)
+        if self.pool is None:
+            return f"{image} is not published, and what it inherits earns no tag. To ask about a pool, pass --pool."
+        if not (claims := self.inheritance.claims_on(self.pool)):
+            return _unknown_pool(image, self.pool, self.inheritance.own.policy.pools)
+        return not_validated(image, self.pool, self.inheritance.gaps(claims))
 
 
 @dataclass(frozen=True)
@@ -62,13 +89,48 @@ class Survey:
 
 def ask(
     matrix: Matrix, reference: Reference, pool: str | None, node: Node | None, cosign_arguments: Sequence[str] = ()
-) -> Answer | Survey:
+) -> Answer | HeirsAnswer | Survey:
     """A node and a repository without a tag ask about every tag in it."""
     arch = next((it.arch for it in matrix.pools if it.name == pool), None) or (node and node.arch) or "amd64"
     if node is None or reference.tag or reference.digest:
-        found = verify_image(matrix, reference, cosign_arguments, arch)
-        return Answer(found, pool, found.outlook(node, matrix.tables) if node else None)
+        return _ask_about_image(matrix, reference, pool, node, cosign_arguments, arch)
     by_tag = verify_repository(matrix, reference, cosign_arguments, arch)
     no_evidence = Outlook("unknown", f"no evidence {'with that signature ' if cosign_arguments else ''}is attached")
     outlooks = {tag: each.outlook(node, matrix.tables) if each else no_evidence for tag, each in by_tag.items()}
     return Survey(outlooks, has_evidence=any(by_tag.values()))
+
+
+def _ask_about_image(
+    matrix: Matrix, reference: Reference, pool: str | None, node: Node | None, signature: Sequence[str], arch: str
+) -> Answer | HeirsAnswer:
+    def as_an_heir(own: Standing | None) -> HeirsAnswer | None:
+        # Nobody has signed the added code, so nothing inherits where a signature is asked for.
+        if signature:
+            return None
+        image = open_image(reference, arch)
+        exact = reference.at(image.digest)
+        found = inheritance_of(matrix, str(exact), image, reference, own)
+        return HeirsAnswer(exact, found, pool, found.outlook_on(node) if node else None) if found else None
+
+    try:
+        found = verify_image(matrix, reference, signature, arch)
+    except NoEvidence as error:
+        if (heir := as_an_heir(None)) is None:
+            raise
+        if near_miss := heir.inheritance.near_miss:
+            raise NoEvidence(f"{error}\n  {near_miss}") from None
+        return heir
+    takes_heirs = any(place.pool == pool and place.accepts_inherited for place in found.standing.all_places)
+    if pool and takes_heirs and not found.is_validated_for(pool):
+        heir = as_an_heir(found.standing)
+        if heir and heir.inheritance.kin:
+            return heir
+    return Answer(found, pool, found.outlook(node, matrix.tables) if node else None)
+
+
+def _would_break(image: str, outlook: Outlook) -> str | None:
+    return f"{image} would break there: {outlook.reason}" if outlook.state == "breaks" else None
+
+
+def _unknown_pool(image: str, pool: str, known: Iterable[str]) -> str:
+    return f"{image} is not validated for {pool}. {did_you_mean(pool, known)}"

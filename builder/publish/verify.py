@@ -26,6 +26,10 @@ from builder.rules.tables import Tables
 from builder.transports import open_image, open_store
 
 
+class NoEvidence(CheckFailed):
+    """Nothing that counts is attached to the image."""
+
+
 @dataclass(frozen=True)
 class Verification:
     image: Reference
@@ -56,7 +60,7 @@ def verify_image(
     image, tags = reference.at(open_image(reference, arch).digest), (reference.tag,) if reference.tag else ()
     found = _verify(matrix, Referrers(open_store(reference)), image, tags, cosign_arguments, local_runs=True)
     if found is None:
-        raise CheckFailed(f"{reference} has no evidence attached: build-images did not publish it.")
+        raise NoEvidence(f"{reference} has no evidence attached: build-images did not publish it.")
     return found
 
 

@@ -1,0 +1,46 @@
+"""A small file that Apptainer lays over one image's .sif, to make it another image."""
+
+import posixpath
+import tarfile
+from collections.abc import Iterator, Mapping, Set
+from pathlib import Path, PurePosixPath
+
+from builder.export.exporter import Exported, write_exported
+from builder.export.flatten import flat_tar
+from builder.export.sqsh import pack
+from builder.jobs.images import overlay_name
+from builder.oci.image import Image, make_image
+from builder.oci.layer import END_OF_ARCHIVE, tar_header, tar_member, tar_members
+from builder.oci.layout import LocalStore
+
+
+def export_overlay(
+    image: Image, parent: str, changes: Mapping[str, bool], layers: Set[str], folder: Path
+) -> Exported | None:
+    """`changes` says of each path that differs whether the image has it.
+
+    The result is None if `layers`, which are the image's own, lack such a path because it shows through from below.
+    """
+    store, own = LocalStore(), [layer for layer in image.layers if layer.blob.digest in layers]
+    for layer in own:
+        if not store.has_blob(layer.blob):
+            store.put_blob(layer.blob, image.source)
+    top = make_image(store, image.config, own)
+    written = {f"/{member.name}" for member, _ in tar_members(flat_tar(top, {}))}
+    if any(exists and path not in written for path, exists in changes.items()):
+        return None
+    path = folder / overlay_name(image.digest, parent)
+    return write_exported(path, image.digest, "sqsh", None, lambda partial: pack(_tar(top, changes), partial, "gzip"))
+
+
+def _tar(top: Image, changes: Mapping[str, bool]) -> Iterator[bytes]:
+    # A folder that is gone takes its files with it.
+    removed = [path for path, exists in changes.items() if not exists and changes.get(posixpath.dirname(path), True)]
+    kept = [path for path, exists in changes.items() if exists]
+    folders = {str(parent) for path in (*kept, *removed) for parent in PurePosixPath(path).parents} - {"/"}
+    for member, content in tar_members(flat_tar(top, dict.fromkeys(sorted(folders)))):
+        if changes.get(path := f"/{member.name}") or path in folders:
+            yield from tar_member(member, content)
+    # To overlayfs, a character device with the number 0 hides what is below it.
+    yield from (tar_header(path, kind=tarfile.CHRTYPE) for path in removed)
+    yield END_OF_ARCHIVE
