@@ -20,6 +20,7 @@ from builder.oci.image import Image
 from builder.oci.layout import LocalStore
 from builder.oci.reference import Reference
 from builder.rules.hardware import Node
+from builder.shared_system import published_system
 from builder.staleness import recipe_hashes
 from builder.transports import open_store, write_image
 from builder.wheels.lockfile import Lock
@@ -51,7 +52,7 @@ class Builder:
         home = self._staging() if self.stage else Reference("oci", str(LocalStore().root))
         copy = home if self.stage else output
         early = open_store(copy) if copy and copy.transport in ("registry", "oci") else None
-        image = assemble_image(bench, lock, self._system(bench), early)
+        image = assemble_image(bench, lock, self._system(bench, for_heirs=self.stage), early)
         if bench.recipe.efa:
             node = Node(efa=True)
             require_loadable_plugin(bench.recipe, audit_image(image, [node], self.matrix.tables).on_node[node])
@@ -77,10 +78,15 @@ class Builder:
         lock = lock_recipe(recipe, workspace, tables, self.engine, locked=self.locked).lock
         return Workbench(recipe, lock.base, workspace, tables, self.engine), lock
 
-    def _system(self, bench: Workbench) -> Image:
+    def _system(self, bench: Workbench, *, for_heirs: bool = False) -> Image:
         key = system_key(bench.recipe, bench.base)
         refresh = self.refresh_system and key not in self._refreshed
-        image = system_image(bench, refresh=refresh)
+        is_shared = for_heirs and not self.refresh_system
+        image = system_image(
+            bench,
+            refresh=refresh,
+            published=lambda: published_system(self.matrix, bench.recipe, bench.base) if is_shared else None,
+        )
         self._refreshed.add(key)
         return image
 

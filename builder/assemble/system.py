@@ -1,5 +1,6 @@
 """The system image: the base, cleared of cuda-compat, plus Python, a compiler and the user's apt packages."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from builder.assemble.assembler import Assembler
@@ -18,6 +19,7 @@ from builder.oci.manifest import Digest
 from builder.oci.reference import Reference, parse_reference
 from builder.transports import import_image, open_image, open_store
 from builder.wheels.lockfile import LockedBase
+from builder.workspace import Workspace
 
 # The key names the files of staged systems, so these settings enter it as they did in the first format.
 _SPELLED_OUT = ("base", "arch", "python", "apt", "efa", "efa_installer", "run", "system_files")
@@ -38,14 +40,16 @@ def system_key(recipe: Recipe, pin: LockedBase) -> str:
     return fingerprint(base, recipe.arch, system_commands(recipe, pin), recipe.run, *files, *others)
 
 
-def system_image(bench: Workbench, *, refresh: bool = False) -> Image:
-    """The image is kept in the local store until `refresh`, since apt's packages move and a lock cannot hold them."""
-    record = _record_path(bench)
-    if record.exists() and not refresh:
-        staged = StagedSystem.read(record)
-        return stored_image(staged.digest) or import_image(
-            open_image(parse_reference(staged.location).at(staged.digest))
-        )
+def system_image(
+    bench: Workbench, *, refresh: bool = False, published: Callable[[], Image | None] = lambda: None
+) -> Image:
+    """The image is kept in the local store until `refresh`, since apt's packages move and a lock cannot hold them.
+
+    A staged one comes first, then the one that `published` finds, and then this machine's own.
+    """
+    record = _record_path(bench.workspace, bench.recipe, bench.base)
+    if not refresh and (shared := _staged(record) or published()):
+        return stored_image(shared.digest) or import_image(shared)
     memo = Memo("system", system_key(bench.recipe, bench.base))
     with memo.computing():
         image = None if refresh else stored_image(memo.get())
@@ -57,13 +61,29 @@ def system_image(bench: Workbench, *, refresh: bool = False) -> Image:
     return image
 
 
+def known_system(workspace: Workspace, recipe: Recipe, base: LockedBase) -> Image | None:
+    """The system image that is staged or cached for the recipe. Nothing is built."""
+    return _staged(_record_path(workspace, recipe, base)) or stored_image(
+        Memo("system", system_key(recipe, base)).get()
+    )
+
+
 def stage_system(bench: Workbench, image: Image, staging: Reference) -> None:
     copy_image(image, open_store(staging), f"system-{image.descriptor.hex[:12]}")
-    StagedSystem(digest=image.digest, location=str(staging)).write(_record_path(bench))
+    StagedSystem(digest=image.digest, location=str(staging)).write(
+        _record_path(bench.workspace, bench.recipe, bench.base)
+    )
 
 
-def _record_path(bench: Workbench) -> Path:
-    return bench.workspace.work_folder / "systems" / f"{system_key(bench.recipe, bench.base)[:16]}.json"
+def _staged(record: Path) -> Image | None:
+    if not record.exists():
+        return None
+    staged = StagedSystem.read(record)
+    return stored_image(staged.digest) or open_image(parse_reference(staged.location).at(staged.digest))
+
+
+def _record_path(workspace: Workspace, recipe: Recipe, base: LockedBase) -> Path:
+    return workspace.work_folder / "systems" / f"{system_key(recipe, base)[:16]}.json"
 
 
 def _build(bench: Workbench, refresh: bool) -> Image:

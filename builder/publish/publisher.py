@@ -102,6 +102,11 @@ class Publisher:
             for move in moves:
                 if move.action in ("create", "move"):
                     self._store.put_manifest(subject.image.manifest_bytes, move.tag.name)
+            if (cell := self.matrix.cell_named(subject.name)) and any(move.tag.pool for move in moves):
+                # Imported here because it loads the Docker SDK, which most publishing has no use for.
+                from builder.shared_system import share_system
+
+                share_system(self.matrix, cell, subject.image, self._store)
         if standing.facts.stale:
             raise CheckFailed(standing.facts.stale)
         run, failures = standing.earning_run(self.cpu), list(standing.history.failures)

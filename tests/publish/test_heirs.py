@@ -14,6 +14,7 @@ from builder.oci.reference import parse_reference
 from builder.oci.registry.repository import Repository
 from builder.publish import relatives
 from builder.transports import open_store
+from tests.publish.conftest import Shop
 from tests.support.layers import Folder, Hardlink, Symlink, image_of, store_layer, tar_bytes, whiteout
 from tests.support.libraries import library
 from tests.support.projects import CELL
@@ -209,3 +210,20 @@ def test_diff_of_images_from_elsewhere_needs_no_shared_layer(cli, registry, pull
     after_apt = image_of(tmp_path / "apt", base, {"/var/lib/dpkg/status": dpkg_status(git="2")})
     [found] = cli("diff", push(after_apt, f"{registry}/a:apt"), *against).json["images"]
     assert found["changes"] == [{"name": "deb/debian/git", "old": "1", "new": "2"}]
+
+
+@pytest.mark.engine
+def test_a_fresh_checkout_builds_on_the_published_system_and_inherits(cli, buildable, cache, tmp_path, monkeypatch):
+    settings = {"pools": {"p": POOL | {"accept_inherited": True}}, "publish": {"staging": "oci:staging"}}
+    buildable.write({"files": {"/app/train.py": "train.py"}}, **settings)
+    (tmp_path / "train.py").write_text("print(1)")
+    cli("build")
+    Shop(buildable).test(parent := buildable.image(), "kubernetes")
+    cli("publish")
+    shutil.rmtree(tmp_path / ".build-images")
+    shutil.rmtree(cache / "memos/system")
+    monkeypatch.setattr("builder.assemble.system._build", lambda *_: pytest.fail("The system layer was made again."))
+    (tmp_path / "train.py").write_text("print(2)")
+    cli("build", "--stage")
+    [name] = deploy(cli, CELL).json["inherited_from"]
+    assert name.endswith(parent.digest)
