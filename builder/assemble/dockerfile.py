@@ -142,8 +142,8 @@ class _Writer:
         return _INDENT.join([f"RUN {self._script(omit)}", install.removeprefix("RUN "), f"&& {command}"])
 
     def _repin(self, packages: Sequence[str]) -> str:
-        command = f"/uv/bin/python -B /tmp/repin.py {Venv(self.recipe.python).site_packages} {' '.join(packages)}"
-        return _INDENT.join([f"RUN {self._script(repin)}", "--mount=from=uv,source=/uv,target=/uv", command])
+        command = f"/tmp/uv/bin/python -B /tmp/repin.py {Venv(self.recipe.python).site_packages} {' '.join(packages)}"
+        return _INDENT.join([f"RUN {self._script(repin)}", "--mount=from=uv,source=/uv,target=/tmp/uv", command])
 
     def _source_stage(self, pin: LockedSource) -> list[str]:
         workshop = steps.workshop_steps(self.recipe, self.lock.base, BuildEnvironment.of(self.lock, pin))

@@ -32,8 +32,8 @@ RUN --mount=from=uv,source=/uv/bin/uv,target=/usr/local/bin/uv \
     uv pip install --python /opt/venv/bin/python --no-cache --no-deps --require-hashes --compile-bytecode \
     -r /tmp/requirements.txt
 RUN --mount=source=images/cells/torch2.14.1-cu130-py311-nccl2.32.3/repin.py,target=/tmp/repin.py \
-    --mount=from=uv,source=/uv,target=/uv \
-    /uv/bin/python -B /tmp/repin.py /opt/venv/lib/python3.11/site-packages nvidia-nccl-cu13
+    --mount=from=uv,source=/uv,target=/tmp/uv \
+    /tmp/uv/bin/python -B /tmp/repin.py /opt/venv/lib/python3.11/site-packages nvidia-nccl-cu13
 ENV PATH="/opt/venv/bin:/usr/local/nvidia/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin" \
     LD_LIBRARY_PATH="/usr/local/nvidia/lib:/usr/local/nvidia/lib64" \
     VIRTUAL_ENV="/opt/venv" \
