@@ -12,10 +12,11 @@ from packaging.utils import parse_wheel_filename
 
 from builder.cache import Memo
 from builder.downloads import CachedFile
-from builder.errors import InputError
+from builder.errors import EnvironmentFault, InputError
 from builder.matrix.recipe import Recipe
 from builder.matrix.requests import PackageRequest
 from builder.matrix.requirements import PackageRequests
+from builder.network import is_offline
 from builder.rules.versions import numbers
 from builder.wheels import holding
 from builder.wheels.binaries import cuda_of_cached, read_binaries
@@ -131,6 +132,13 @@ class _Resolution:
                 suspects = error.words - set(self._moved) if self.core.from_index else set()
                 if not (exhausted := [name for name in self._companions if name in self.rejected or name in suspects]):
                     raise self._conflict(error) from None
+            except EnvironmentFault as error:
+                if not self._moved or is_offline():
+                    raise
+                raise EnvironmentFault(
+                    f"Your indexes have no {self._moved[0]} that fits both these packages and CUDA {self.recipe.cuda}, "
+                    f"so it must come from torch_index. {error}"
+                ) from None
             else:
                 if not (strays := self._strays(solution)):
                     return solution

@@ -91,7 +91,7 @@ def results_of(program, engine, image, *command, env=None, mounts=()):
 
 
 def test_vllm(cli, team):
-    cell = build_as_uv_would(cli, team, ["vllm==0.35.0"], torch="2.14.0", strays=["build_backend.py"])
+    cell = build_as_uv_would(cli, team, ["vllm==0.34.0"], torch="2.14.0", strays=["build_backend.py"])
     assert team.image(cell).config.env["CUDA_HOME"] == f"{SITE}/nvidia/cu13"
     assert errors_of_audit(cli, cell) == []
 

@@ -80,6 +80,14 @@ def test_torchvision_follows_the_cells_cuda(cli, project):
     assert "No torchvision is built for both torch 2.14.1 and CUDA 13.0" in cli("lock", expect=2).err
 
 
+def test_a_torch_index_that_is_down_is_named_with_the_reason_for_asking_it(cli, project, monkeypatch):
+    make_torchvision(project.wheels, "0.29.2", "13.2")
+    with package_index(project.wheels) as url:
+        project.write({"packages": ["torchvision"], "torch_index": url})
+    monkeypatch.setenv("UV_HTTP_RETRIES", "0")
+    assert "no torchvision that fits both these packages and CUDA 13.0" in cli("lock", expect=3).err
+
+
 def test_an_nccl_wheel_must_hold_the_release_that_it_claims(cli, project):
     make_nccl(project.wheels, "2.32.3", really="2.31.2")
     project.write(matrix=OVERRIDE)
