@@ -5,9 +5,11 @@ import click
 from builder import github
 from builder.cli.options import destination, file_option, json_option, only_option, required_matrix
 from builder.cli.output import print_json, print_line
+from builder.errors import EnvironmentFault
 from builder.files import write_atomically
-from builder.report.gather import gather
+from builder.report.gather import Report, gather
 from builder.report.render import render_html, render_markdown
+from builder.workspace import Workspace
 
 
 @click.command()
@@ -25,14 +27,20 @@ def command(
     report = gather(matrix, destination(matrix, repository))
     if as_json:
         print_json(**report.model_dump(mode="json"))
-        return 0
+    else:
+        _write(report, output, matrix.workspace, markdown=markdown)
+    if report.unreachable:
+        raise EnvironmentFault(f"The report lacks what is published: {report.unreachable}")
+    return 0
+
+
+def _write(report: Report, output: Path | None, workspace: Workspace, *, markdown: bool) -> None:
     text = render_markdown(report) if markdown else render_html(report)
     if markdown:
         github.add_summary(text)
     if markdown and output is None:
         click.echo(text, nl=False)
     else:
-        path = output or matrix.workspace.work_folder / "report.html"
+        path = output or workspace.work_folder / "report.html"
         write_atomically(path, text)
         print_line(str(path))
-    return 0

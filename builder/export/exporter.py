@@ -51,7 +51,7 @@ def export_image(
     path = folder / file_name(image.digest, format)
     # The lock is in the cache because shared file systems often have no flock.
     with exclusive(cache_dir() / "locks" / f"export-{fingerprint(str(path.absolute()))[:16]}"):
-        earlier = _earlier_sidecar(path)
+        earlier = earlier_sidecar(path)
         if earlier and compression not in (None, earlier.compression):
             earlier = None
         if earlier and (not recheck or (earlier.digest, earlier.sha256) == (image.digest, file_sha256(path))):
@@ -91,7 +91,7 @@ def _remove_abandoned(folder: Path) -> None:
                 partial.unlink()
 
 
-def _earlier_sidecar(path: Path) -> Sidecar | None:
+def earlier_sidecar(path: Path) -> Sidecar | None:
     try:
         return Sidecar.read(sidecar_path(path)) if path.is_file() else None
     except (FileNotFoundError, InputError):

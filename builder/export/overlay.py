@@ -5,9 +5,10 @@ import tarfile
 from collections.abc import Iterator, Mapping, Set
 from pathlib import Path, PurePosixPath
 
-from builder.export.exporter import Exported, write_exported
+from builder.export.exporter import Exported, earlier_sidecar, write_exported
 from builder.export.flatten import flat_tar
 from builder.export.sqsh import pack
+from builder.files import file_sha256
 from builder.jobs.images import overlay_name
 from builder.oci.image import Image, make_image
 from builder.oci.layer import END_OF_ARCHIVE, tar_header, tar_member, tar_members
@@ -21,6 +22,10 @@ def export_overlay(
 
     The result is None if `layers`, which are the image's own, lack such a path because it shows through from below.
     """
+    path = folder / overlay_name(image.digest, parent)
+    # A running job may have the file open, and on a network file system replacing it would break that job.
+    if (earlier := earlier_sidecar(path)) and (earlier.digest, earlier.sha256) == (image.digest, file_sha256(path)):
+        return Exported(path, earlier)
     store, own = LocalStore(), [layer for layer in image.layers if layer.blob.digest in layers]
     for layer in own:
         if not store.has_blob(layer.blob):
@@ -29,7 +34,6 @@ def export_overlay(
     written = {f"/{member.name}" for member, _ in tar_members(flat_tar(top, {}))}
     if any(exists and path not in written for path, exists in changes.items()):
         return None
-    path = folder / overlay_name(image.digest, parent)
     return write_exported(path, image.digest, "sqsh", None, lambda partial: pack(_tar(top, changes), partial, "gzip"))
 
 

@@ -91,7 +91,7 @@ class _Comparison:
             if in_site[2].lower() in self._installed_names:
                 return f"changes or shadows the installed {in_site[2]}"
             return None if is_own else "belongs to no package that was installed from a folder"
-        if posixpath.dirname(path) in self._image.search_path("PATH") and self._is_another_program(path):
+        if path.rpartition("/")[0] in self._image.search_path("PATH") and self._is_another_program(path):
             return "changes or shadows an installed program"
         if _SYSTEM.match(path) or path.startswith(self._installations):
             is_script = is_own and posixpath.basename(posixpath.dirname(path)) == "bin"
@@ -103,7 +103,7 @@ class _Comparison:
             is_named = path in re.split(r"""[\s:,="']+""", value) and path not in self._folders
             if is_named and name.startswith(("env ", "Entrypoint")):
                 return f"is named by the setting {name}"
-        if posixpath.dirname(path) in self._image.search_path("LD_LIBRARY_PATH"):
+        if path.rpartition("/")[0] in self._image.search_path("LD_LIBRARY_PATH"):
             return "is in a folder of LD_LIBRARY_PATH"
         for link, target in self._links_out_of_the_system:
             if f"{path}/".startswith(f"{target}/"):

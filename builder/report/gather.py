@@ -4,7 +4,7 @@ from typing import Literal
 
 from builder import progress
 from builder.documents import Record
-from builder.errors import InputError
+from builder.errors import EnvironmentFault, InputError
 from builder.evidence.candidates import has_candidate
 from builder.evidence.record import Evidence
 from builder.evidence.result import Throughput
@@ -15,6 +15,7 @@ from builder.judge.throughput import throughputs
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
 from builder.matrix.policy import policy_of
+from builder.network import redact
 from builder.oci.image import Image
 from builder.oci.reference import Reference
 from builder.oci.store import Store
@@ -89,6 +90,8 @@ class Report(Record):
     in_registry: bool
     columns: tuple[Column, ...]
     cells: tuple[CellReport, ...]
+    # This says why the repository could not be read, in which case the report has only the work folder's runs.
+    unreachable: str | None = None
 
 
 def gather(matrix: Matrix, repository: Reference) -> Report:
@@ -97,15 +100,22 @@ def gather(matrix: Matrix, repository: Reference) -> Report:
         Column(pool=place.pool, branch=major(place.driver), gpu=str(place.gpu), launcher=place.launcher)
         for place in policy.places_by_branch
     ]
+    unreachable = None
+    try:
+        cells = tuple(_cell_report(matrix, cell, repository, store) for cell in matrix.cells)
+    except EnvironmentFault as error:
+        unreachable = redact(str(error))
+        cells = tuple(_cell_report(matrix, cell, repository, None) for cell in matrix.cells)
     return Report(
         repository=str(repository),
         in_registry=repository.transport == "registry",
         columns=tuple(columns),
-        cells=tuple(_cell_report(matrix, cell, repository, store) for cell in matrix.cells),
+        cells=cells,
+        unreachable=unreachable,
     )
 
 
-def _cell_report(matrix: Matrix, cell: Cell, repository: Reference, store: Store) -> CellReport:
+def _cell_report(matrix: Matrix, cell: Cell, repository: Reference, store: Store | None) -> CellReport:
     workspace, templates = matrix.workspace, matrix.config.publish.tags
     notes: list[Finding] = []
     if candidate := _assessed_candidate(matrix, cell, store):
@@ -115,8 +125,10 @@ def _cell_report(matrix: Matrix, cell: Cell, repository: Reference, store: Store
         on_nodes = [by_node[node] for place in standing.places for node in place.nodes]
         # An error on one node shows in that node's square instead.
         notes = list(dict.fromkeys(found for on_node in on_nodes for found in on_node if found.severity != "error"))
-    elif (live := published_cell(workspace, templates, cell, repository)) and (
-        ledger := Ledger(attached(store, live.image.digest))
+    elif (
+        store
+        and (live := published_cell(workspace, templates, cell, repository))
+        and (ledger := Ledger(attached(store, live.image.digest)))
     ):
         image = live.image
         standing = recorded_standing(matrix, str(repository.at(image.digest)), image.digest, ledger)
@@ -140,17 +152,22 @@ def _cell_report(matrix: Matrix, cell: Cell, repository: Reference, store: Store
         remedies=tuple(standing.remedies),
         throughput=tuple(throughputs(standing.history)),
         layers=_layers(image),
-        published=tuple(str(repository.tagged(tag)) for tag in tags if store.get_manifest(tag) == image.manifest_bytes),
+        published=tuple(
+            str(repository.tagged(tag)) for tag in tags if store and store.get_manifest(tag) == image.manifest_bytes
+        ),
     )
 
 
-def _assessed_candidate(matrix: Matrix, cell: Cell, store: Store) -> tuple[Image, Assessment] | None:
+def _assessed_candidate(matrix: Matrix, cell: Cell, store: Store | None) -> tuple[Image, Assessment] | None:
     if not has_candidate(matrix.workspace, cell):
         return None
     try:
         subject = candidate_subject(matrix.workspace, cell)
-        return subject.image, assess(matrix, subject, Ledger(attached(store, subject.image.digest)))
-    except InputError as error:
+        return subject.image, assess(matrix, subject, Ledger(attached(store, subject.image.digest) if store else ()))
+    except (InputError, EnvironmentFault) as error:
+        # Without the repository, a candidate that is staged beside it is likely to be out of reach too.
+        if store and isinstance(error, EnvironmentFault):
+            raise
         progress.warn(str(error))
         return None
 

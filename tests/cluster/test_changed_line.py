@@ -68,11 +68,14 @@ def test_on_slurm_over_the_file_of_the_parent(cli, slurm, shared, write_pool, im
     write_pool(launcher="apptainer", accept_inherited=True, slurm=settings)
     validate(cli, images[0], "apptainer")
     cli("export", "oci:images:old", "--pool", "p")
-    script = cli("deploy", "slurm", "oci:images:new", "--pool", "p", "--cpu", "--", "/app/train.py").out
+    deploy = ("deploy", "slurm", "oci:images:new", "--pool", "p", "--cpu", "--", "/app/train.py")
+    script = cli(*deploy).out
     state, log = slurm.run_batch(script)[1], (tmp_path / "train.log").read_text()
     assert (state, sightings(log)) == ("COMPLETED", [["new", 1.1, ["1.1"], ["train.py"]]]), log
     [overlay] = shared.glob("*.over-*.sqsh")
     assert overlay.stat().st_size < 20_000
+    inode = overlay.stat().st_ino
+    assert (cli(*deploy).out, overlay.stat().st_ino) == (script, inode)
     overlay.write_bytes(overlay.read_bytes() + b"\0")
     assert slurm.run_batch(script)[1] == "FAILED"
     assert "changed since it was exported" in (tmp_path / "train.log").read_text()

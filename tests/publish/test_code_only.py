@@ -12,7 +12,7 @@ BINARY = PathFacts("file", identity="bytes", substance="binary")
 LINK = PathFacts("symlink", identity="elsewhere")
 SETTINGS = {
     "env PATH": "/opt/venv/bin:/usr/bin:/app/bin/",
-    "env LD_LIBRARY_PATH": "/plugins",
+    "env LD_LIBRARY_PATH": "/plugins:",
     "env PYTHONPATH": "/app/src",
     "env NCCL_TOPO_FILE": "/app/topology.xml",
     "env HF_HOME": "/app/cache",
@@ -21,6 +21,7 @@ SETTINGS = {
     "WorkingDir": "/app/",
 }
 LINKS = {"/etc/profile.d/lab.sh": "/app/shell/profile.sh", "/opt/venv/data": "/data", "/app/conf": "/app/configs"}
+LINKS["/opt/venv/lib64"] = "/opt/venv/lib"
 
 
 def text(content="new"):
@@ -36,7 +37,7 @@ def package(name, version, files, origin='{"dir_info": {}}', entry_points="[cons
 
 LAB = {"lab/__init__.py": text("old"), "lab/_C.so": ELF, "../../../bin/lab-train": text("old")}
 WITHOUT_LAB = {
-    **dict.fromkeys(["/tmp", "/app", "/app/old", f"{SITE}/lab"], FOLDER),
+    **dict.fromkeys(["/tmp", "/app", "/app/old", f"{SITE}/lab", f"{SITE}/lab/empty"], FOLDER),
     **dict.fromkeys(["/usr/bin/gcc", "/opt/amazon/lib/libfabric.so", "/opt/project/tool", "/app/tool"], ELF),
     **dict.fromkeys(["/usr/lib/python3.11/json/__init__.py", "/usr/lib/python3.11/cProfile.py"], text("old")),
     **dict.fromkeys(["/opt/venv/pyvenv.cfg", "/opt/venv/bin/torchrun", "/opt/project/pyproject.toml"], text("old")),
@@ -46,6 +47,7 @@ WITHOUT_LAB = {
     "/conda/lib/python3.12": FOLDER,
     "/usr/lib/python3.11/json": FOLDER,
     "/app/conf": LINK,
+    "/app/pkg/_C.so": ELF,
     **package("torch", "2", {"torch/nn.py": text("old")}),
     **package("numpy", "2", {"numpy/a.py": text("old"), "tests/a.py": text("old")}, origin='{"archive_info": {}}'),
     f"{SITE}/PIL/Image.py": text("old"),
@@ -75,6 +77,7 @@ def lab(files, version="1", **options):
         {"/app/__pycache__/train.cpython-311.pyc": BINARY},
         {"/app/pkg/json.py": text(), "/app/pkg/torch.py": text()},
         {"/app/json.py": text()},
+        {"/train.py": text()},
         {"/app/tests/__init__.py": text(), "/app/lab/__init__.py": text(), "/app/gcc": text()},
         {"/app/bin/go": text(), "/app/bin/new": text()},
         {"/usr/src": FOLDER, "/usr/src/app/a.py": text(), "/workspace": FOLDER, "/database/a.py": text()},
@@ -144,6 +147,7 @@ def test_python_code_and_its_text_files_raise_no_objection(changes):
         (lab({"PIL/new.py": text()}), "changes or shadows the installed PIL"),
         (package("numpy", "2", {"numpy/a.py": text()}), "changes or shadows the installed numpy"),
         (package("apex", "1", {"apex.py": text()}, origin="{}"), "belongs to no package"),
+        ({f"{SITE}/apex/notes.json": text('"dir_info"')}, "belongs to no package"),
         ({f"{SITE}/apex": FOLDER}, "belongs to no package"),
         ({f"{SITE}/lab/unrecorded.py": text()}, "belongs to no package"),
         (lab({"tests/a.py": text()}), "belongs to no package"),

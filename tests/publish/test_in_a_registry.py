@@ -11,6 +11,7 @@ from builder.oci.layout import is_attachment_tag
 from builder.oci.manifest import Index
 from builder.oci.registry.repository import Repository
 from builder.publish.attestation import attached
+from builder.publish.listing import LISTING_MEDIA_TYPE
 from tests.support.projects import CELL
 from tests.support.proxy import drop, proxy_for
 
@@ -39,7 +40,8 @@ def test_oras_finds_the_evidence_and_the_sbom(shop, repository, tool):
     documents = {}
     for entry in found.get("referrers") or found["manifests"]:
         [blob] = json.loads(tool("crane", "manifest", f"{repository}@{entry['digest']}"))["layers"]
-        documents[entry["artifactType"]] = json.loads(tool("crane", "blob", f"{repository}@{blob['digest']}"))
+        if entry["artifactType"] != LISTING_MEDIA_TYPE:
+            documents[entry["artifactType"]] = json.loads(tool("crane", "blob", f"{repository}@{blob['digest']}"))
     statement, sbom = documents["application/vnd.in-toto+json"], documents["application/vnd.cyclonedx+json"]
     assert f"sha256:{statement['subject'][0]['digest']['sha256']}" == shop.tags()[CELL]
     assert statement["predicate"]["evidence"][0]["result"]["level"] == "gpu"
@@ -97,7 +99,7 @@ def test_a_rerun_sends_nothing_and_repairs_a_lost_attachment(cli, shop, reposito
     cli("verify", f"{repository}:{CELL}", "--pool", "g5")
     cli("publish")
     listed = json.loads(Repository(repository).get_manifest(shop.tags()[CELL].replace(":", "-")))
-    assert len(listed["manifests"]) == 2
+    assert len(listed["manifests"]) == 3
 
 
 def publish_until_killed(proxy, writes):

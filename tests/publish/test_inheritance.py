@@ -51,7 +51,7 @@ def test_each_target_is_inherited_by_itself_from_the_latest_pass():
     pool = POOL | {"driver": [R580, R595]}
     old, new = relative(passed(0), name="old", pool=pool), relative(passed(9), name="new", pool=pool)
     found = heir(old, new, pool=pool)
-    assert found.parents == ["new"] and gaps(found, R580) == []
+    assert found.parents == ["new"] and gaps(found, R580) == [] != gaps(found, R595)
     [gap] = gaps(found)
     assert gap.startswith("p@595 untested: it inherits nothing, since old is untested there") and "accept" not in gap
     assert heir(new, relative(passed(0, driver=R595), pool=pool), pool=pool).parents == ["new", "parent"]
@@ -75,7 +75,6 @@ def test_each_target_is_inherited_by_itself_from_the_latest_pass():
         ([relative(passed(0))], {"loss_seen_at": 1}, "attachments is lost"),
         ([relative(passed(0))], {"veto": "vetoed"}, "blocked: vetoed"),
         ([relative(passed(0))], {"stale": "older recipe"}, "blocked: older recipe"),
-        ([relative(passed(0), unread="too large")], {}, "It does not inherit from parent: too large."),
         ([relative(passed(0), makeup=OTHER)], {}, "env C differs; and 1 more"),
     ],
 )
@@ -96,6 +95,11 @@ def test_nothing_is_inherited_in_doubt(relatives, own, reason):
 def test_a_failure_that_is_older_or_of_something_else_does_not_stand_in_the_way(other):
     found = heir(other, relative(passed(6)))
     assert gaps(found) == [] and found.near_miss is None
+
+
+def test_a_relative_whose_files_were_not_read_is_no_parent():
+    found = heir(relative(passed(0), unread="too large"))
+    assert (found.parents, found.near_miss) == ([], "It does not inherit from parent: too large.")
 
 
 def test_on_a_node_an_heir_is_at_best_predicted_and_breaks_where_its_parent_does():

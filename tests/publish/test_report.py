@@ -5,6 +5,7 @@ import pytest
 
 from builder.evidence.folder import evidence_path
 from tests.support.projects import CELL
+from tests.support.registry import free_port
 from tests.support.results import H100, make_evidence
 
 POOLS = {
@@ -49,3 +50,14 @@ def test_it_shows_the_details_and_keeps_hostile_text_as_text(cli, shop, released
         assert detail in text
     assert not tags & {"script", "link", "img"} and "\x1b" not in source
     assert not form or "](" not in source
+
+
+def test_a_registry_that_is_down_leaves_a_report_that_says_so(cli, released, tmp_path, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    down = ("--repository", f"127.0.0.1:{free_port()}/train")
+    cli("report", *down, expect=3)
+    for text in (
+        (tmp_path / ".build-images/report.html").read_text(),
+        cli("report", "--markdown", *down, expect=3).out,
+    ):
+        assert "This report is incomplete" in text and "fsdp" in text
