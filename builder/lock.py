@@ -24,6 +24,7 @@ from builder.errors import InputError, did_you_mean
 from builder.files import write_atomically
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix, load_matrix
+from builder.matrix.project.freshness import require_fresh_uv_lock, require_python
 from builder.matrix.recipe import Recipe, recipe_of
 from builder.network import is_offline
 from builder.outcomes import Outcomes, for_each
@@ -97,6 +98,9 @@ def lock_recipe(
     *,
     locked: bool = False,
 ) -> Locked:
+    if recipe.project:
+        require_python(recipe.project)
+        require_fresh_uv_lock(recipe.project)
     if locked:
         return Locked(current_lock(workspace, recipe), False, [])
     lock = old = read_lock(workspace, recipe)

@@ -1,6 +1,7 @@
 """Whether a candidate is still the image that its cell describes."""
 
 from builder.assemble.files import OwnFiles
+from builder.assemble.project_layers import code_fingerprint
 from builder.errors import InputError
 from builder.evidence.candidates import read_candidate
 from builder.hashing import fingerprint
@@ -16,6 +17,8 @@ def recipe_hashes(recipe: Recipe) -> dict[str, str]:
     for key, table in {"files": recipe.files, "system_files": recipe.system_files}.items():
         if table:
             settings[key] = OwnFiles(recipe.folder, key, table).fingerprint
+    if project := recipe.project:
+        settings["the project's code"] = code_fingerprint(project)
     return {key: fingerprint(value)[:16] for key, value in settings.items()}
 
 

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from typing import Protocol
 
 from builder import progress
 from builder.assemble import steps
@@ -12,25 +13,35 @@ from builder.assemble.compat import compat_files
 from builder.assemble.efa import ARCHIVE, intact_installer
 from builder.assemble.files import OwnFiles
 from builder.assemble.links import link_layer
+from builder.assemble.project_layers import ProjectWheel, project_layers
 from builder.assemble.wheel_layers import wheel_layers
 from builder.assemble.workbench import Workbench
 from builder.cuda_compat.strip import strip_compat
 from builder.engine.protocol import Invocation
 from builder.errors import EnvironmentFault, InputError
+from builder.matrix.project.manifest import Manifest
 from builder.network import proxy_variables, redact
 from builder.oci.image import Image, Layer, make_image
 from builder.oci.layer import FILE_TIME
 from builder.oci.layout import LocalStore
 from builder.resources import selftest_program
-from builder.wheels.environments import Installed
+from builder.wheels.environments import BuildEnvironment, Installed
 from builder.wheels.lockfile import LockedSource, LockedWheel
 from builder.wheels.splice import LayerFile, splice_layer
-from builder.wheels.venv import INTERPRETER, VENV
+from builder.wheels.venv import INTERPRETER, VENV, Venv
 
 # A real time would make every build a new digest.
 _CREATED = "2000-01-01T00:00:00Z"
 # The system scripts exit with this code for a mistake in matrix.toml.
 _WRONG_SETTING = 64
+
+
+class WheelMaker(Protocol):
+    """It runs packages' own code, in images that an `Assembler` of its own makes."""
+
+    def from_source(self, pin: LockedSource) -> LockedWheel: ...
+
+    def from_folder(self, manifest: Manifest, environment: BuildEnvironment) -> ProjectWheel: ...
 
 
 class Assembler:
@@ -40,10 +51,10 @@ class Assembler:
         self,
         bench: Workbench,
         start: Image,
-        build: Callable[[LockedSource], LockedWheel] | None = None,
+        maker: WheelMaker | None = None,
         on_layer: Callable[[Layer], None] = lambda _: None,
     ) -> None:
-        self._bench, self._start, self._build, self._on_layer = bench, start, build, on_layer
+        self._bench, self._start, self._maker, self._on_layer = bench, start, maker, on_layer
         self._config, self._layers = start.config, list(start.layers)
 
     def carry_out(self, todo: Sequence[steps.Step]) -> Image:
@@ -71,6 +82,8 @@ class Assembler:
                 case steps.AddSelftest():
                     program = LayerFile(f"{VENV}/bin/gpu-selftest", selftest_program(INTERPRETER), executable=True)
                     self._add("gpu-selftest", splice_layer(LocalStore(), [program]))
+                case steps.InstallProject():
+                    self._install_project(step)
                 case steps.Configure():
                     self._configure(step)
         return self._image()
@@ -112,12 +125,18 @@ class Assembler:
         self._add(f"Python {recipe.python} and system packages", layer)
 
     def _install_packages(self, step: steps.InstallPackages) -> None:
-        built = map(self._build, step.sources) if self._build else ()
+        built = map(self._maker.from_source, step.sources) if self._maker else ()
         installed = Installed.of([*step.wheels.wheels, *built])
         with ExitStack() as cleanup:
             compiler = Compiler(self._bench, self._image(), cleanup)
             for title, layer in wheel_layers(installed, step, self._bench, compiler, self._on_layer):
                 self._add(title, layer)
+
+    def _install_project(self, step: steps.InstallProject) -> None:
+        assert self._maker
+        built = [self._maker.from_folder(each, step.environments[each.name]) for each in step.project.packages]
+        for title, layer in project_layers(step, built, Venv(self._bench.recipe.python)):
+            self._add(title, layer)
 
     def _configure(self, step: steps.Configure) -> None:
         inherited = self._config.config

@@ -7,21 +7,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from builder.engine.docker.sdk import DockerIgnore
+from builder.assemble.leaks import refuse_ignored_secrets, refuse_untracked_secrets
 from builder.errors import InputError
 from builder.files import file_sha256, read_chunks
 from builder.hashing import fingerprint
 from builder.loader.contents import Files, read_contents
-from builder.matrix.reading import read_text
+from builder.matrix.dockerignore import DockerIgnore
+from builder.matrix.project.tree import is_work_file
 from builder.matrix.recipe import Recipe
 from builder.oci.filesystem import WHITEOUT
 from builder.oci.image import Image, Layer
 from builder.oci.layer import END_OF_ARCHIVE, FILE_TIME, tar_member, tar_padding, write_layer
 from builder.oci.layer_memo import LayerMemo
 from builder.oci.layout import LocalStore
-
-# These change without the user's doing, and .git can hold a login.
-_NEVER_COPIED = (".git", ".build-images", "__pycache__")
 
 
 @dataclass(frozen=True)
@@ -42,20 +40,26 @@ class OwnFiles:
 
     def __init__(self, folder: Path, key: str, table: Mapping[str, str]) -> None:
         self._folder, self._key = folder, key
-        ignore_file = folder / ".dockerignore"
-        self._ignored = DockerIgnore(read_text(ignore_file).splitlines() if ignore_file.is_file() else ())
+        self._named = {folder / name for name in table.values()}
+        self._ignored = DockerIgnore.of(folder)
         self._items: dict[str, _Item] = {}
         for destination, name in sorted(table.items()):
             source = folder / name
             if not source.exists():
                 raise InputError(f"{key}: there is no {source} to copy to {destination}.")
             if not (items := dict(self._walk(source, posixpath.normpath(destination), is_top=True))):
-                raise InputError(f"{key}: {ignore_file} leaves out {name}.")
+                raise InputError(f"{key}: {folder / '.dockerignore'} leaves out {name}.")
             self._items |= items
 
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint({path: (item.kind.decode(), item.mode, item.content) for path, item in self._items.items()})
+
+    @property
+    def unnamed(self) -> list[Path]:
+        """The files that come along with a folder, and that the table does not name one by one."""
+        sources = (item.source for item in self._items.values() if item.kind == tarfile.REGTYPE)
+        return [source for source in sources if source not in self._named]
 
     def layer_on(self, image: Image) -> Layer:
         memo = LayerMemo("own-files", self.fingerprint, image.config.rootfs.diff_ids)
@@ -71,8 +75,7 @@ class OwnFiles:
             if not is_ignored:
                 yield path, _Item(source, tarfile.DIRTYPE, 0o755)
             for child in sorted(source.iterdir()):
-                # An OCI layout is where `publish` puts the images themselves.
-                if child.name not in _NEVER_COPIED and not (child / "oci-layout").is_file():
+                if not is_work_file(child, self._folder):
                     yield from self._walk(child, f"{path}/{child.name}")
         elif is_ignored:
             return
@@ -116,9 +119,11 @@ class OwnFiles:
 
 
 def require_sources(recipe: Recipe) -> None:
-    """This reads no file's content, so it can come before the slow steps."""
+    """This reads no large file, so it can come before the slow steps."""
     for key, table in {"system_files": recipe.system_files, "files": recipe.files}.items():
-        OwnFiles(recipe.folder, key, table)
+        refuse_ignored_secrets(key, recipe.folder, OwnFiles(recipe.folder, key, table).unnamed)
+    if recipe.project:
+        refuse_untracked_secrets(recipe.project)
 
 
 def folder_member(path: str, below: Files) -> tarfile.TarInfo:

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from builder.assemble.assembler import Assembler
+from builder.assemble.project_builds import project_wheel
+from builder.assemble.project_layers import ProjectWheel
 from builder.assemble.source_builds import Workshop
 from builder.assemble.steps import image_steps
 from builder.assemble.workbench import Workbench
+from builder.matrix.project.manifest import Manifest
 from builder.oci.image import Image, Layer
 from builder.oci.layout import LocalStore
 from builder.oci.store import Store
@@ -17,12 +21,20 @@ from builder.wheels.lockfile import Lock, LockedSource, LockedWheel
 
 def assemble_image(bench: Workbench, lock: Lock, system: Image, destination: Store | None = None) -> Image:
     """The cell's image, in the local store. New layers start for `destination` as soon as they exist."""
-
-    def build(pin: LockedSource) -> LockedWheel:
-        return Workshop(bench).built_wheel(pin, BuildEnvironment.of(lock, pin))
-
     with _sending(destination) as send:
-        return Assembler(bench, system, build, send).carry_out(image_steps(bench.recipe, lock))
+        return Assembler(bench, system, _Maker(Workshop(bench), lock), send).carry_out(image_steps(bench.recipe, lock))
+
+
+@dataclass(frozen=True)
+class _Maker:
+    workshop: Workshop
+    lock: Lock
+
+    def from_source(self, pin: LockedSource) -> LockedWheel:
+        return self.workshop.built_wheel(pin, BuildEnvironment.of(self.lock, pin))
+
+    def from_folder(self, manifest: Manifest, environment: BuildEnvironment) -> ProjectWheel:
+        return project_wheel(self.workshop, manifest, environment)
 
 
 @contextmanager

@@ -53,20 +53,24 @@ class Workshop:
         recipe, base = self.bench.recipe, self.bench.base
         return bool(base.digest and read_contents(base_image(recipe, base)).files.find("/usr/local/cuda/bin/nvcc"))
 
-    def describe(self, name: str, source: Source, environment: BuildEnvironment) -> Metadata | list[str]:
+    def question(self, name: str, source: Source) -> dict[str, object]:
+        """What a script of ours needs in order to call the package's backend."""
         settings = self.bench.recipe.config_settings.get(name, {})
-        question = {
+        return {
             "backend": source.backend,
             "backend_path": source.backend_path,
             "tools": source.build_requires,
             "settings": {key: values[0] if len(values) == 1 else values for key, values in settings.items()},
         }
-        where = [self.bench.recipe.arch, None if source.is_pure else self._system, self._settings(name, environment)]
+
+    def describe(self, name: str, source: Source, environment: BuildEnvironment) -> Metadata | list[str]:
+        question = self.question(name, source)
+        where = [self.bench.recipe.arch, None if source.is_pure else self.system, self.settings(name, environment)]
         memo = Memo("descriptions", source.archive.sha256, source.root, question, where)
         if (answer := memo.get()) is None:
             command = shlex.join(["python", _DESCRIBE, json.dumps(question), f"{_OUTPUT}/answer.json"])
             try:
-                with self._output_of(command, f"Read the dependencies of {name}", name, source, environment) as path:
+                with self.output_of(command, f"Read the dependencies of {name}", name, source, environment) as path:
                     answer = json.loads(path.read_bytes())
             except _LacksTorch:
                 answer = {"lacking": ["torch"]}
@@ -79,9 +83,9 @@ class Workshop:
         subdirectory = next(
             (each.location.subdirectory for each in recipe.requests.naming(pin.name) if each.location), ""
         )
-        origin = [pin.commit or pin.sha256, subdirectory, self._settings(pin.name, environment)]
+        origin = [pin.commit or pin.sha256, subdirectory, self.settings(pin.name, environment)]
         # Only the source tells whether a package is pure, and a wheel that is cached needs no source.
-        anywhere, here = Memo("built-wheels", origin), Memo("built-wheels", origin, self._system)
+        anywhere, here = Memo("built-wheels", origin), Memo("built-wheels", origin, self.system)
         with anywhere.computing():
             known = anywhere.get() or here.get()
             if known and not missing_wheels([wheel := LockedWheel.model_validate(known)]):
@@ -89,7 +93,7 @@ class Workshop:
             source, title = self.bench.supply.source(pin), f"Build {pin.name} from source"
             options = shlex.join(config_options(recipe, pin.name))
             command = f"python -m pip wheel --wheel-dir {_OUTPUT} --verbose --no-index {PIP_OPTIONS} {options} ."
-            with self._output_of(command, title, pin.name, source, environment) as path:
+            with self.output_of(command, title, pin.name, source, environment) as path:
                 file = fetch_file(path.as_uri(), path.name, None)
             version = parse_wheel_filename(file.name)[1]
             # Packages often add the CUDA or the commit after a +.
@@ -100,10 +104,10 @@ class Workshop:
             return wheel
 
     @property
-    def _system(self) -> str:
+    def system(self) -> str:
         return system_key(self.bench.recipe, self.bench.base)
 
-    def _settings(self, name: str, environment: BuildEnvironment) -> list[object]:
+    def settings(self, name: str, environment: BuildEnvironment) -> list[object]:
         """What a built wheel depends on. A new sympy or another MAX_JOBS is no reason to compile for hours."""
         recipe, always = self.bench.recipe, ("torch", "setuptools")
         wheels = (
@@ -116,7 +120,7 @@ class Workshop:
         return [recipe.python, hashes, env, config_options(recipe, name), script_commands("source.sh"), *others]
 
     @contextmanager
-    def _output_of(
+    def output_of(
         self, command: str, title: str, name: str, source: Source, environment: BuildEnvironment
     ) -> Iterator[Path]:
         bench, engine = self.bench, self.bench.native_engine()

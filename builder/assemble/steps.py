@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from builder.assemble.efa import PLUGIN_FOLDER, efa_commands
 from builder.assemble.settings import image_env, image_labels
+from builder.matrix.project.model import PROJECT_FOLDER, Project
 from builder.matrix.recipe import Recipe
 from builder.resources import script_commands
 from builder.rules.versions import major
@@ -73,6 +74,17 @@ class RunAfter:
 
 
 @dataclass(frozen=True)
+class InstallProject:
+    """The project's own packages and its folder. Nothing lies above them, so a changed line changes nothing else."""
+
+    project: Project
+    environments: Mapping[str, BuildEnvironment]
+    # Its packages are made to accept these releases, which the cell or an override chose. None drops the requirement.
+    replaced: Mapping[str, str | None]
+    omission: Omission
+
+
+@dataclass(frozen=True)
 class SetEnv:
     env: Mapping[str, str]
 
@@ -107,6 +119,7 @@ Step = (
     | AddCompat
     | AddSelftest
     | RunAfter
+    | InstallProject
     | Configure
 )
 
@@ -123,6 +136,7 @@ def system_steps(recipe: Recipe, base: LockedBase) -> list[Step]:
 def image_steps(recipe: Recipe, lock: Lock) -> list[Step]:
     """From the system image to the cell's."""
     toolkit = _toolkit_folder(recipe, lock)
+    workdir = recipe.workdir or (PROJECT_FOLDER if recipe.project else None)
     return [
         package_step(recipe, lock),
         *_link_steps(recipe, toolkit),
@@ -132,16 +146,24 @@ def image_steps(recipe: Recipe, lock: Lock) -> list[Step]:
         *([CopyFiles("files", recipe.files)] if recipe.files else []),
         *([SetEnv(recipe.env)] if recipe.env else []),
         *([RunAfter(recipe.after, recipe.workdir)] if recipe.after else []),
-        Configure(image_labels(recipe, lock), recipe.user, recipe.workdir),
+        *([project_step(recipe, recipe.project, lock)] if recipe.project else []),
+        Configure(image_labels(recipe, lock), recipe.user, workdir),
     ]
 
 
 def package_step(recipe: Recipe, lock: Lock) -> InstallPackages:
     return replace(
         _install(recipe, Installed.of(lock.wheels), lock.sources),
-        overridden=sorted({request.name for request in recipe.overrides}),
+        overridden=sorted({request.name for request in recipe.requests.overrides}),
         omission=Omission(Venv(recipe.python).site_packages, tuple(sorted(set(recipe.omit)))),
     )
+
+
+def project_step(recipe: Recipe, project: Project, lock: Lock) -> InstallProject:
+    packages = package_step(recipe, lock)
+    replaced = sorted({*packages.replaced, *(request.name for request in project.asked_of_the_cell)})
+    environments = {member.name: BuildEnvironment.of(lock, member) for member in lock.project}
+    return InstallProject(project, environments, {name: lock.version_of(name) for name in replaced}, packages.omission)
 
 
 def workshop_steps(recipe: Recipe, base: LockedBase, environment: BuildEnvironment) -> list[Step]:

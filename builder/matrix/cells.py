@@ -98,6 +98,9 @@ def _cells_of(block: Block, shared: ImageSection, block_key: str) -> Iterator[Ce
         raise mistake("python", f'say which Python {image.base} has, such as python = "3.12".')
     if suite and python != suite.python:
         raise mistake("python", f"{image.base} has Python {suite.python}, not {python}. Change base to change it.")
+    for key in ("extras", "groups"):
+        if getattr(image, key) and image.project is None:
+            raise mistake(key, 'these belong to a project. Name its folder, as in project = ".".')
     for key in REQUIREMENT_KEYS:
         for requirement in getattr(image, key):
             parse_request(requirement, place(key), Path())

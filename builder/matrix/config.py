@@ -92,6 +92,12 @@ class ImageSection(Section):
     """Python requirements, as pip takes them: names, addresses of wheels, paths and git revisions."""
     requirements: OneOrMore[Text] = ()
     """requirements.txt files, relative to matrix.toml."""
+    project: ProjectPath | None = None
+    """A folder with a pyproject.toml. Its dependencies are installed as its uv.lock pins them, and its code on top."""
+    extras: OneOrMore[PackageName] = ()
+    """The project's optional dependencies to install."""
+    groups: OneOrMore[PackageName] = ()
+    """The project's dependency groups to install. Default: none, not even dev."""
     source: OneOrMore[Text] = ()
     """Requirements that are built from their source package even where they have a wheel."""
     build_packages: OneOrMore[Text] = ()
@@ -111,7 +117,7 @@ class ImageSection(Section):
     run: OneOrMore[Text] = ()
     """Shell commands that run as root in the system layer, after apt."""
     after: OneOrMore[Text] = ()
-    """Shell commands that run as root in workdir, as a last layer, once the packages, files and env are in."""
+    """Shell commands that run as root in workdir, once the packages, files and env are in, and before the project."""
     omit: OneOrMore[InstalledGlob] = ()
     """Installed files or folders to leave out, relative to site-packages. The wildcards are *, ? and **."""
     files: dict[AbsolutePath, ProjectPath] = {}
@@ -125,7 +131,7 @@ class ImageSection(Section):
     user: Annotated[Text, shaped(r"[\w.-]+(:[\w.-]+)?", "USER or UID[:GID]")] | None = None
     """The user that containers start as. Default: the base's."""
     workdir: AbsolutePath | None = None
-    """The folder that containers start in. Default: the base's."""
+    """The folder that containers start in. Default: the project's, or else the base's."""
     torch_index: Text = "https://download.pytorch.org/whl"
     """Where CUDA variants come from that the default index lacks. /cu128 and the like is appended."""
     efa: Dotted | None = None

@@ -4,14 +4,21 @@ from builder import progress
 from builder.matrix.cells import Cell
 from builder.matrix.config import SelftestSection
 from builder.matrix.model import Matrix
-from builder.matrix.requirements import requests_of
+from builder.matrix.recipe import recipe_of
 
 _CODE = (".py", ".sh")
 
 
 def named_packages(cell: Cell) -> tuple[str, ...]:
     """The packages that the matrix asks for by name. Every check of the self-test uses torch already."""
-    return tuple(sorted({request.name for request in requests_of(cell).wanted} - {"torch", *cell.image.exclude}))
+    recipe = recipe_of(cell)
+    own = recipe.project.packages if recipe.project else []
+    return tuple(
+        sorted(
+            {*(each.name for each in recipe.requests.wanted), *(each.name for each in own)}
+            - {"torch", *cell.image.exclude}
+        )
+    )
 
 
 def warn_of_unchecked_code(matrix: Matrix, cell: Cell) -> None:
@@ -31,5 +38,7 @@ def unchecked_code(cell: Cell, settings: SelftestSection) -> list[str]:
         path for path, source in sources.items() if any(file.suffix in _CODE for file in (source, *source.rglob("*")))
     ]
     # A package from a repository or a file is probably their own, while one from an index or an address is not.
-    places = {request.name: request.location for request in requests_of(cell).wanted if request.location}
-    return [*copied, *(name for name, place in places.items() if place.is_git or place.path)]
+    recipe = recipe_of(cell)
+    places = {request.name: request.location for request in recipe.requests.wanted if request.location}
+    project = [recipe.project.root.name] if recipe.project else []
+    return [*project, *copied, *(name for name, place in places.items() if place.is_git or place.path)]

@@ -15,6 +15,7 @@ from typing import Any, Literal
 from builder.hashing import fingerprint
 from builder.matrix.cells import Cell
 from builder.matrix.config import Download, ImageSection
+from builder.matrix.project.model import Project
 from builder.matrix.requests import REQUIREMENT_KEYS, PackageRequest
 from builder.matrix.requirements import NARROWED_KEYS, IndexOption, PackageRequests, request_applies, requests_of
 from builder.matrix.secrets import is_secret
@@ -103,6 +104,8 @@ class Recipe:
 
     packages: list[PackageRequest] = _invalidates(_PINS | Stage.VERDICT, _summaries)
     requirements: RequirementFiles = _invalidates(_PINS | Stage.VERDICT, RequirementFiles.summary)
+    # Its code is no setting: `recipe_hashes` adds that, as it does the contents of `files`.
+    project: Project | None = _invalidates(_PINS | Stage.VERDICT, lambda project: project and project.summary())
     overrides: list[PackageRequest] = _invalidates(_PINS | Stage.VERDICT, _summaries)
     no_deps: list[PackageRequest] = _invalidates(_PINS | Stage.VERDICT, _summaries)
     exclude_newer: datetime.date | None = _invalidates(_PINS | Stage.VERDICT, lambda day: day and day.isoformat())
@@ -139,7 +142,8 @@ class Recipe:
 
     @cached_property
     def requests(self) -> PackageRequests:
-        return PackageRequests(**{key: getattr(self, key) for key in REQUIREMENT_KEYS}, **vars(self.requirements))
+        own = PackageRequests(**{key: getattr(self, key) for key in REQUIREMENT_KEYS}, **vars(self.requirements))
+        return own.joined(self.project.requests) if self.project else own
 
     def on_python(self, release: str) -> "Recipe":
         """The recipe without the lines that its Python's whole version rules out. Only its base tells that version."""
@@ -180,6 +184,7 @@ def recipe_of(cell: Cell) -> Recipe:
         "requirements": RequirementFiles(
             **{each.name: getattr(requests, each.name) for each in fields(RequirementFiles)}
         ),
+        "project": Project.of(cell),
         "capabilities": cell.capabilities,
     }
     as_written = {each.name: getattr(cell.image, each.name) for each in fields(Recipe) if each.name not in resolved}

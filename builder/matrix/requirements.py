@@ -1,9 +1,10 @@
 """All that a cell asks for: its `packages`, its `source` packages, and the lines of its requirements files."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
@@ -32,7 +33,7 @@ _LONG_NAMES = {
 _INDEX_OPTIONS = ("--index-url", "--extra-index-url", "--find-links", "--trusted-host")
 # uv takes no notice of these in a file either.
 _HARMLESS_OPTIONS = ("--require-hashes", "--prefer-binary", "--pre")
-_PATCH_RELEASES = range(40)
+PATCH_RELEASES = range(40)
 # A line under these keys is left out where its marker is false. An override with a false marker removes its package.
 NARROWED_KEYS = tuple(key for key in REQUIREMENT_KEYS if key != "overrides")
 
@@ -58,6 +59,19 @@ class PackageRequests:
     index_options: list[IndexOption] = field(default_factory=list)
     no_binary: list[str] = field(default_factory=list)
     only_binary: list[str] = field(default_factory=list)
+
+    def joined(self, others: "PackageRequests") -> "PackageRequests":
+        """These and the others, of which one that has an address or is an override yields to ours."""
+        placed = {request.name for request in self.wanted if request.location}
+        overridden = {request.name for request in self.overrides}
+        listed = (each for each in others.listed if not (each.location and each.name in placed | overridden))
+        return replace(
+            self,
+            listed=[*self.listed, *listed],
+            overrides=[*self.overrides, *(each for each in others.overrides if each.name not in overridden)],
+            constraints=[*self.constraints, *others.constraints],
+            no_binary=[*self.no_binary, *others.no_binary],
+        )
 
     @property
     def wanted(self) -> list[PackageRequest]:
@@ -96,7 +110,7 @@ def requests_of(cell: Cell) -> PackageRequests:
     return requests
 
 
-def request_applies(request: PackageRequest, python: str, arch: str) -> bool:
+def request_applies(request: PackageRequest, python: str, arch: str, extra: str = "") -> bool:
     """uv reads markers for itself. This tells which lines a lock depends on, and which packages must be built.
 
     Given only X.Y, it holds if it does for any release of that Python.
@@ -105,9 +119,10 @@ def request_applies(request: PackageRequest, python: str, arch: str) -> bool:
     if marker is None:
         return True
     if python.count(".") == 1:
-        patches = _PATCH_RELEASES if re.search("full_version|implementation_version", str(marker)) else [0]
-        return any(request_applies(request, f"{python}.{patch}", arch) for patch in patches)
+        patches = PATCH_RELEASES if re.search("full_version|implementation_version", str(marker)) else [0]
+        return any(request_applies(request, f"{python}.{patch}", arch, extra) for patch in patches)
     environment = {
+        "extra": extra,
         "implementation_name": "cpython",
         "implementation_version": python,
         "os_name": "posix",
@@ -143,6 +158,8 @@ class _FileReader:
     _including: list[Path] = field(default_factory=list)
 
     def read(self, path: Path, into: list[PackageRequest], named_at: str) -> None:
+        if advice := _advice_on(path, self.folder):
+            raise InputError(f"{named_at}: {path} is not a requirements file. {advice}")
         if path.resolve() in self._including:
             raise InputError(f"{named_at}: {path} includes itself.")
         try:
@@ -183,6 +200,19 @@ class _FileReader:
         elif name not in _HARMLESS_OPTIONS:
             advice = " List the package under `source` in matrix.toml." if name == "--no-binary" else ""
             raise InputError(f"{origin}: the option {name} is not supported.{advice}")
+
+
+def _advice_on(path: Path, folder: Path) -> str | None:
+    """What to write in place of a file that lists packages in another format."""
+    if path.name in ("pyproject.toml", "uv.lock", "poetry.lock", "setup.py", "setup.cfg"):
+        place = Path(os.path.relpath(path.parent, folder)).as_posix()
+        return f'Write project = "{place}" instead, which installs its dependencies and its own code.'
+    if path.suffix in (".yml", ".yaml"):
+        return (
+            "The image has no conda. Put the lines under pip:, and the other Python packages by their pip names, in a "
+            "requirements.txt; python, pytorch and CUDA under python, torch and cuda; and programs under apt."
+        )
+    return None
 
 
 def _names(value: str, origin: str) -> list[str]:

@@ -1,7 +1,8 @@
-"""Which settings of a source build are secrets. Those reach the build's process, and no file that we write."""
+"""Which settings and files look like secrets. A source build gets such settings, and no file that we write does."""
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 from builder.network import redact
 
@@ -11,6 +12,24 @@ _SECRET_NAME = re.compile(
 )
 # GitHub, GitLab, Hugging Face and AWS start their tokens so.
 _TOKEN = re.compile(r"\b(gh[opsu]_|github_pat_|glpat-|hf_|AKIA|ASIA)[\w-]{16}")
+_SECRET_FILE = re.compile(
+    r"\.env(\.(?!example$|sample$|template$|dist$).+)?|.+\.(env|key|p12|pfx|jks|keytab|tfvars)"
+    r"|[._]netrc|\.(envrc|pypirc|npmrc|pgpass|git-credentials|s3cfg|boto)|id_(rsa|dsa|ecdsa|ed25519)|kubeconfig"
+    r"|\.?(\w+[_-])?(credentials|secrets?|token|passwords?|api[_-]?keys?)(\.(txt|json|ya?ml|toml|ini))?",
+    re.IGNORECASE,
+)
+# Code and its documentation mention such things too, so these match only a whole key or token.
+_SECRET_CONTENT = re.compile(
+    rb"-----BEGIN [A-Z ]*PRIVATE KEY-----(\r?\n|\\n)[\w+/]{40}"
+    rb"|\b(gh[opsu]_[A-Za-z0-9]{36}|github_pat_\w{82}|glpat-[\w-]{20}|hf_[A-Za-z0-9]{34}|AKIA(?!\w*EXAMPLE)[A-Z0-9]{16})\b"
+)
+_MAX_SECRET_BYTES = 64 << 10
+
+
+def is_secret_file(path: Path) -> bool:
+    if not 0 < path.stat().st_size <= _MAX_SECRET_BYTES:
+        return False
+    return bool(_SECRET_FILE.fullmatch(path.name) or _SECRET_CONTENT.search(path.read_bytes()))
 
 
 def is_secret(name: str, value: str) -> bool:

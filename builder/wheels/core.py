@@ -67,7 +67,7 @@ def runtime_cuda(packages: Solution) -> str | None:
 
 def _attempts(recipe: Recipe, resolver: Resolver, keep: Keep) -> list[Problem]:
     prefer = {name: version for name, version in keep.versions.items() if name != "torch"}
-    overrides = [str(request.requirement) for request in recipe.overrides if request.name != "torch"]
+    overrides = [str(request.requirement) for request in recipe.requests.overrides if request.name != "torch"]
     shared = Problem((), overrides=overrides, prefer=prefer)
     own = resolver.direct.get("torch")
     if own and own.location and parse_wheel_filename(own.location.file)[1].public == recipe.torch:
@@ -98,7 +98,9 @@ def _solve(resolver: Resolver, problem: Problem) -> tuple[Solution, Problem]:
 def _lacking_dependency(recipe: Recipe, resolver: Resolver, problem: Problem, error: NoSolution) -> InputError | None:
     with suppress(NoSolution):
         file = resolver.resolve(replace(problem, dependencies=False))["torch"].offers[0].file
-        overridden = [f"overrides has {each.requirement}." for each in recipe.overrides if each.name in error.words]
+        overridden = [
+            f"overrides has {each.requirement}." for each in recipe.requests.overrides if each.name in error.words
+        ]
         return InputError("\n".join([f"{file} is there, but what it needs is not. uv says: {error}", *overridden]))
     return None
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from builder.hashing import fingerprint
-from builder.wheels.lockfile import Binaries, Lock, LockedSource, LockedWheel, nccl_among
+from builder.wheels.lockfile import Binaries, Lock, LockedMember, LockedSource, LockedWheel, nccl_among
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class BuildEnvironment:
     binaries: Binaries | None = None
 
     @classmethod
-    def of(cls, lock: Lock, source: LockedSource) -> "BuildEnvironment":
+    def of(cls, lock: Lock, source: LockedSource | LockedMember) -> "BuildEnvironment":
         if source.without_torch:
             return cls(Installed.of(source.tools))
         return cls(Installed.of([*(wheel for wheel in lock.wheels if wheel.for_torch), *source.tools]), lock.binaries)

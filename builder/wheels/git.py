@@ -12,13 +12,12 @@ from builder.cache import Memo, scratch_folder
 from builder.downloads import CachedFile
 from builder.errors import EnvironmentFault, InputError
 from builder.files import file_sha256
+from builder.matrix.project.tree import OTHER_REPOSITORY
 from builder.matrix.requests import PackageRequest, expand_variables, hide_variables
 from builder.network import is_offline, redact
 from builder.oci.layer import FILE_TIME
 
 _ARCHIVE = "checkout.tar"
-# Set while a git hook runs, and would point these commands at the user's own repository.
-_OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 
 def fetch_revision(request: PackageRequest, commit: str | None = None) -> tuple[str, CachedFile]:
@@ -71,7 +70,7 @@ class _Checkout:
         return commit
 
     def _git(self, *arguments: str) -> str:
-        environment = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY}
+        environment = {name: value for name, value in os.environ.items() if name not in OTHER_REPOSITORY}
         environment["GIT_TERMINAL_PROMPT"] = "0"
         command = ["git", "-c", "core.autocrlf=false", *arguments]
         done = subprocess.run(command, cwd=self.folder, env=environment, capture_output=True, text=True)

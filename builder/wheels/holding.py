@@ -41,7 +41,7 @@ def refuse_replacing(core: Core, recipe: Recipe, requests: PackageRequests) -> N
 
 
 def refuse_overriding(recipe: Recipe) -> None:
-    for request in recipe.overrides:
+    for request in recipe.requests.overrides:
         allowed = Requirement(as_line(request, recipe)).specifier
         if request.name == "torch" and not allowed.contains(recipe.torch, prereleases=True):
             raise InputError(f"overrides has {request.requirement}, but this cell sets torch = {recipe.torch}.")

@@ -39,12 +39,15 @@ class Indexes:
     _logins: dict[str, tuple[str, str]] = field(repr=False)
     # The addresses in requirements files as they were written, with their ${NAME}s.
     _written: str = field(default="", repr=False)
+    # Where these are given, they stand in for the settings in that folder.
+    settings: dict[str, Any] | None = field(default=None, repr=False)
 
     @property
     def identity(self) -> str:
         """It changes with the indexes that variables name, and not with their logins."""
         variables = os.environ | self.uv_variables
-        return fingerprint([redact(variables.get(name, "")) for name in _UV_INDEX_VARIABLES])
+        settings = [redact(str(self.settings))] if self.settings else []
+        return fingerprint([redact(variables.get(name, "")) for name in _UV_INDEX_VARIABLES], *settings)
 
     def without_secrets(self, message: str) -> str:
         return redact(hide_variables(message, self._written))
@@ -67,12 +70,12 @@ class Indexes:
         }
 
 
-def find_indexes(project: Path, *other_urls: str, options: Sequence[IndexOption] = ()) -> Indexes:
+def find_indexes(
+    project: Path, *other_urls: str, options: Sequence[IndexOption] = (), settings: dict[str, Any] | None = None
+) -> Indexes:
     """uv's own indexes where it has any; otherwise pip's, translated. `options` are a requirements file's."""
-    uv_settings = list(_uv_settings(project))
-    uv_is_set_up = any(map(os.environ.get, _UV_INDEX_VARIABLES)) or any(
-        key in settings for settings in uv_settings for key in _UV_INDEX_KEYS
-    )
+    uv_settings = list(_uv_settings(project)) if settings is None else [settings, *_uv_settings(None)]
+    uv_is_set_up = any(map(os.environ.get, _UV_INDEX_VARIABLES)) or any(map(_names_an_index, uv_settings))
     pip = _pip_settings()
     translated = {} if uv_is_set_up else _PIP_TO_UV
     variables = {name: pip[key] for key, name in translated.items() if pip.get(key) and name not in os.environ}
@@ -95,7 +98,14 @@ def find_indexes(project: Path, *other_urls: str, options: Sequence[IndexOption]
     logins = {_server(url): login for name, url in named_urls if (login := _login(name, url))}
     no_index = pip.get("no-index", "").lower() in ("1", "true", "yes", "on")
     no_index = no_index or any(option.key == "no-index" for option in options)
-    return Indexes(project, variables, no_index, logins, " ".join(option.value for option in options))
+    return Indexes(project, variables, no_index, logins, " ".join(option.value for option in options), settings)
+
+
+def _names_an_index(settings: dict[str, Any]) -> bool:
+    """An explicit index serves only the packages that are tied to it, and leaves the others to pip's."""
+    entries = settings.get("index", ())
+    is_shared = any(not (isinstance(entry, dict) and entry.get("explicit")) for entry in entries)
+    return is_shared or any(key in settings for key in _UV_INDEX_KEYS if key != "index")
 
 
 def _connection(pip: dict[str, str]) -> dict[str, str]:
@@ -131,8 +141,8 @@ def _pip_settings() -> dict[str, str]:
     return {key.lower().replace("_", "-"): " ".join(value.split()) for key, value in pairs}
 
 
-def _uv_settings(project: Path) -> Iterator[dict[str, Any]]:
-    folders = [project.resolve(), *project.resolve().parents]
+def _uv_settings(project: Path | None) -> Iterator[dict[str, Any]]:
+    folders = [project.resolve(), *project.resolve().parents] if project else []
     files = [folder / name for folder in folders for name in ("uv.toml", "pyproject.toml")]
     files += [_config_home() / "uv/uv.toml", Path("/etc/uv/uv.toml")]
     for path in [Path(os.environ["UV_CONFIG_FILE"])] if os.environ.get("UV_CONFIG_FILE") else files:

@@ -1,13 +1,13 @@
 """Keep earlier pins through a new resolution, so that only what must move does."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from packaging.version import Version
 
 from builder.matrix.requests import PackageRequest
 from builder.wheels.environments import BuildEnvironment
-from builder.wheels.lockfile import Inputs, Lock, LockedSource, LockedWheel
+from builder.wheels.lockfile import Inputs, Lock, LockedMember, LockedSource, LockedWheel
 from builder.wheels.uv import Problem, Solution
 from builder.wheels.uv_process import NoSolution
 
@@ -21,14 +21,16 @@ class Keep:
     lock: Lock | None = None
     upgrade: Collection[str] = ()
     # Where the tools of this source package are resolved, the pins that stay are its tools' and torch's.
-    tools_of: LockedSource | None = None
+    tools_of: LockedSource | LockedMember | None = None
+    # These are the project's own pins, which beat the lock's.
+    pinned: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def versions(self) -> dict[str, str]:
         sources = self.lock.sources if self.lock and not self.tools_of else ()
         # A build can add a local part to the version that the index lists.
         built = {pin.name: Version(pin.version).public for pin in sources if pin.name not in self.upgrade}
-        return built | {wheel.name: wheel.version for wheel in self._wheels}
+        return built | {wheel.name: wheel.version for wheel in self._wheels} | dict(self.pinned)
 
     def sha256_for(self, request: PackageRequest) -> str | None:
         """What lies at an address can change, so a request that has not changed keeps its file."""

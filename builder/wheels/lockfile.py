@@ -37,6 +37,16 @@ class LockedWheel(Record):
     for_torch: bool = False
 
 
+class LockedMember(SparseRecord):
+    """One of the project's own packages. Only its tools are pinned, so that its code and version can change."""
+
+    OMITTED_WHEN_EMPTY = ("without_torch",)
+
+    name: _Name
+    tools: tuple[LockedWheel, ...]
+    without_torch: bool = False
+
+
 class LockedSource(SparseRecord):
     """A package that each machine builds for itself, from an archive with this hash or from this commit."""
 
@@ -89,9 +99,8 @@ class Inputs(SparseRecord):
     @property
     def lines(self) -> set[str]:
         """The summary of every requirement, whichever key it is under."""
-        return {
-            line.removeprefix("-c ") for key in (*REQUIREMENT_KEYS, "requirements") for line in getattr(self, key, ())
-        }
+        keys = (*REQUIREMENT_KEYS, "requirements", "project")
+        return {line.removeprefix("-c ") for key in keys for line in getattr(self, key, ())}
 
     def has(self, request: PackageRequest) -> bool:
         return request.summary in self.lines
@@ -126,7 +135,7 @@ class Binaries(Record):
 
 
 class Lock(Document):
-    OMITTED_WHEN_EMPTY = ("sources",)
+    OMITTED_WHEN_EMPTY = ("sources", "project")
 
     inputs: Inputs
     base: LockedBase
@@ -134,6 +143,7 @@ class Lock(Document):
     compat: CompatLibrary | None = None
     wheels: tuple[LockedWheel, ...]
     sources: tuple[LockedSource, ...] = ()
+    project: tuple[LockedMember, ...] = ()
 
     @property
     def hash(self) -> str:
@@ -149,6 +159,9 @@ class Lock(Document):
 
     def source_of(self, package: str) -> LockedSource | None:
         return next((source for source in self.sources if source.name == package), None)
+
+    def member(self, package: str) -> LockedMember | None:
+        return next((member for member in self.project if member.name == package), None)
 
     def stale_settings(self, recipe: Recipe, stage: Stage = Stage.LOCK) -> list[str]:
         """The names of the settings that have changed since, among those that the stage depends on."""

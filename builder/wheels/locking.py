@@ -12,6 +12,7 @@ from builder.wheels.core import THE_CELL_ITSELF, find_core
 from builder.wheels.holding import COMPANIONS, refuse_overriding
 from builder.wheels.keeping import Keep
 from builder.wheels.lockfile import Inputs, Lock, LockedBase
+from builder.wheels.project_pins import departures, held_to_pins, lock_members, with_pins_of
 from builder.wheels.remarks import remarks_on
 from builder.wheels.resolve import resolve_cell
 from builder.wheels.source_pins import SourceInspector, SourcePinner
@@ -22,25 +23,27 @@ from builder.wheels.uv_process import MustRun
 def resolve_lock(recipe: Recipe, base: LockedBase, keep: Keep, inspector: SourceInspector) -> Lock:
     recipe = _on_its_python(recipe, base)
     refuse_overriding(recipe)
-    keep = _without_another_torch(keep, recipe)
+    inputs, keep = Inputs.of_recipe(recipe), with_pins_of(recipe, _without_another_torch(keep, recipe))
     resolver = resolver_for(recipe, base)
     core = find_core(recipe, resolver, keep)
     pinner = SourcePinner(recipe, resolver, core, keep, inspector)
+    recipe, members, stand_ins = lock_members(recipe, pinner)
     to_build = recipe.requests.to_build
     located = [pinner.at_address(requests) for requests in to_build.values() if requests[0].location]
     described = {each.pin.name: each.metadata for each in located}
     solver = _SourceSolver(recipe, resolver, pinner)
-    chosen = resolve_cell(recipe, resolver, core, recipe.requests, keep, solver.solve, described)
+    chosen = resolve_cell(recipe, resolver, core, held_to_pins(recipe, core), keep, solver.solve, described | stand_ins)
     pins = [each.pin for each in (*located, *map(pinner.from_index, chosen.sources))]
     torchs = {wheel for wheel in chosen.wheels if wheel.for_torch}
     lock = Lock(
-        inputs=Inputs.of_recipe(recipe),
+        inputs=inputs,
         base=base,
         binaries=chosen.binaries,
         wheels=tuple(chosen.wheels),
         sources=tuple(pin.without_tools(torchs) for pin in sorted(pins, key=lambda pin: pin.name)),
+        project=members,
     )
-    for remark in remarks_on(recipe, lock, chosen):
+    for remark in (*remarks_on(recipe, lock, chosen), *departures(recipe, lock)):
         progress.warn(f"{recipe.name}: {remark}")
     return lock
 

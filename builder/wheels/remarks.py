@@ -23,7 +23,7 @@ def remarks_on(recipe: Recipe, lock: Lock, chosen: Chosen) -> Iterator[str]:
             yield f"{name} is left out though a package requires it, so `pip check` will fail in the image."
         elif name not in asked_for:
             yield _unused("exclude", name, "nothing requires", versions)
-    for request in requests.overrides:
+    for request in recipe.overrides:
         if request.name not in versions and not request.requirement.marker:
             yield _unused("overrides", request.name, "nothing requires", versions)
     built = [pin.name for pin in lock.sources]

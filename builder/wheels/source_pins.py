@@ -2,20 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Protocol
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from builder.errors import InputError
+from builder.matrix.project.manifest import Manifest
+from builder.matrix.project.sources import source_files
 from builder.matrix.recipe import Recipe
 from builder.matrix.requests import PackageRequest
 from builder.matrix.requirements import PackageRequests
 from builder.wheels.core import Core
 from builder.wheels.environments import BuildEnvironment, Installed
 from builder.wheels.fetch import fetch_offer
+from builder.wheels.folders import folder_source
 from builder.wheels.keeping import Keep
-from builder.wheels.lockfile import LockedSource
+from builder.wheels.lockfile import LockedMember, LockedSource
 from builder.wheels.resolve import resolve_cell, resolve_tools
 from builder.wheels.sources import Metadata, Source, fetch_source, read_source
 from builder.wheels.toolchain import tools_for
@@ -63,16 +67,28 @@ class SourcePinner:
             self._described[offer.file] = self._pin(package.name, source, offer.file)
         return self._described[offer.file]
 
+    def member(self, manifest: Manifest, home: Path) -> tuple[LockedMember, Metadata]:
+        """One of the project's own packages."""
+        name, source = manifest.name, folder_source(manifest, source_files(manifest.folder, home))
+        environment, metadata = self._describe(name, source, self.keep.lock.member(name) if self.keep.lock else None)
+        tools = tuple(wheel for wheel in environment.installed.wheels if not wheel.for_torch)
+        return LockedMember(name=name, tools=tools, without_torch=environment.binaries is None), metadata
+
     def _earlier(self, name: str) -> LockedSource | None:
         return self.keep.lock.source_of(name) if self.keep.lock and name not in self.keep.upgrade else None
 
-    def _pin(self, name: str, source: Source, origin: str) -> DescribedSource:
+    def _describe(
+        self, name: str, source: Source, earlier: LockedSource | LockedMember | None
+    ) -> tuple[BuildEnvironment, Metadata]:
         while True:
-            environment = self._environment(name, source)
+            environment = self._environment(name, source, replace(self.keep, tools_of=earlier))
             answer = source.metadata or self.inspector.describe(name, source, environment)
             if isinstance(answer, Metadata):
-                break
+                return environment, answer
             source = source.requiring(answer)
+
+    def _pin(self, name: str, source: Source, origin: str) -> DescribedSource:
+        environment, answer = self._describe(name, source, self._earlier(name))
         pin = LockedSource(
             name=name,
             version=_checked_version(answer, name, origin),
@@ -84,8 +100,8 @@ class SourcePinner:
         )
         return DescribedSource(pin, answer)
 
-    def _environment(self, name: str, source: Source) -> BuildEnvironment:
-        recipe, keep = self.recipe, replace(self.keep, tools_of=self._earlier(name))
+    def _environment(self, name: str, source: Source, keep: Keep) -> BuildEnvironment:
+        recipe = self.recipe
         tools = [*tools_for(source, name, recipe, self.inspector.base_has_nvcc), *recipe.build_packages]
         with_torch = source.uses_torch or any(request.name == name for request in recipe.source)
         key = repr([sorted(str(tool.requirement) for tool in tools), with_torch, keep.versions])
@@ -101,7 +117,7 @@ class SourcePinner:
             return BuildEnvironment(Installed.of(wheels))
         # What shapes the image leaves the tools alone, except that they get the same torch.
         recipe, resolver = replace(self.recipe, exclude=()), self.resolver
-        overrides = [request for request in recipe.overrides if request.name in self.core.packages]
+        overrides = [request for request in recipe.requests.overrides if request.name in self.core.packages]
         requests = PackageRequests(packages=tools, overrides=overrides)
         chosen = resolve_cell(recipe, resolver, self.core, requests, keep, resolver.resolve, {})
         return BuildEnvironment(Installed.of(chosen.wheels), chosen.binaries)

@@ -13,6 +13,13 @@ from builder.wheels.lockfile import Binaries
 from builder.wheels.sources import Source
 
 PIP_OPTIONS = "--no-deps --no-build-isolation --no-cache-dir --disable-pip-version-check"
+# A build has no .git, so these tell it its version. The first serves hatch-vcs too.
+VERSION_VARIABLES = (
+    "SETUPTOOLS_SCM_PRETEND_VERSION",
+    "PDM_BUILD_SCM_VERSION",
+    "POETRY_DYNAMIC_VERSIONING_BYPASS",
+    "UV_DYNAMIC_VERSIONING_BYPASS",
+)
 # Before this, NVIDIA's nvcc wheel holds only ptxas.
 FIRST_CUDA_WITH_NVCC_WHEEL = 13
 NVCC = "nvidia-cuda-nvcc"
@@ -25,6 +32,7 @@ _NEWER_THAN_THEIR_FAMILY = {"10.3": "12.9", "12.1": "12.9"}
 
 def tools_for(source: Source, name: str, recipe: Recipe, base_has_nvcc: Callable[[], bool]) -> list[PackageRequest]:
     lines = [*source.build_requires, *(_EXTENSION_TOOLS if source.has_cuda else ())]
+    lines += recipe.project.build_requirements(name) if recipe.project else []
     if source.has_cuda and major(recipe.cuda) >= FIRST_CUDA_WITH_NVCC_WHEEL and not base_has_nvcc():
         lines += [f"{wheel}=={recipe.cuda}.*" for wheel in NVCC_WHEELS]
     requests = (parse_request(line, f"the build requirements of {name}", recipe.folder) for line in lines)

@@ -129,6 +129,8 @@ class Resolver:
     indexes: Indexes
     # By name, the wheels that requirements give an address for.
     direct: Mapping[str, PackageRequest] = field(default_factory=dict)
+    # By name, the packages that the project ties to one entry of its tool.uv.index.
+    tied: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     @property
     def identity(self) -> str:
@@ -138,7 +140,7 @@ class Resolver:
     def resolve(self, problem: Problem) -> Solution:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            (folder / "pyproject.toml").write_text(_project(problem.requirements, problem.from_index), "utf-8")
+            (folder / "pyproject.toml").write_text(_project(problem, self.tied), "utf-8")
             (folder / "pylock.toml").write_text(_preferences(problem.prefer))
             arguments = [
                 *(str(folder / "pyproject.toml"), "--output-file", str(folder / "pylock.toml")),
@@ -170,9 +172,11 @@ class Resolver:
 
 
 def resolver_for(recipe: Recipe, base: LockedBase) -> Resolver:
-    indexes = find_indexes(recipe.folder, recipe.torch_index, options=recipe.requests.index_options)
+    project = recipe.project
+    settings, tied = (project.uv_settings, project.from_index) if project else (None, {})
+    indexes = find_indexes(recipe.folder, recipe.torch_index, options=recipe.requests.index_options, settings=settings)
     target = PythonTarget(base.python_release(recipe.python), recipe.arch, base.glibc)
-    return Resolver(target, indexes, recipe.requests.direct_wheels)
+    return Resolver(target, indexes, recipe.requests.direct_wheels, tied)
 
 
 def _offer(entry: dict[str, Any], folder: Path) -> Offer:
@@ -182,13 +186,16 @@ def _offer(entry: dict[str, Any], folder: Path) -> Offer:
     return Offer(file.filename, url, entry.get("size"), entry.get("hashes", {}).get("sha256"))
 
 
-def _project(requirements: Sequence[str], from_index: Mapping[str, str]) -> str:
-    names = {url: f"pinned-{number}" for number, url in enumerate(set(from_index.values()))}
+def _project(problem: Problem, tied: Mapping[str, Mapping[str, Any]]) -> str:
+    names = {url: f"pinned-{number}" for number, url in enumerate(set(problem.from_index.values()))}
+    indexes = {**tied, **{package: {"name": names[url], "url": url} for package, url in problem.from_index.items()}}
     settings = {
-        "index": [{"name": name, "url": url, "explicit": True} for url, name in names.items()],
-        "sources": {package: {"index": names[url]} for package, url in from_index.items()},
+        "index": list(
+            {each["name"]: {**each, "explicit": True, "default": False} for each in indexes.values()}.values()
+        ),
+        "sources": {package: {"index": index["name"]} for package, index in indexes.items()},
     }
-    project = {"name": "this-cell", "version": "0", "dependencies": list(requirements)}
+    project = {"name": "this-cell", "version": "0", "dependencies": list(problem.requirements)}
     return tomli_w.dumps({"project": project, "tool": {"uv": settings}})
 
 

@@ -11,9 +11,10 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import tomli_w
 from uv import find_uv_bin
@@ -23,6 +24,7 @@ from builder.cache import cache_dir
 from builder.errors import BuildImagesError, EnvironmentFault, InputError
 from builder.files import partial_file
 from builder.hashing import fingerprint
+from builder.matrix.uv_settings import anchored
 from builder.network import is_offline
 from builder.wheels import absent_python
 from builder.wheels.indexes import Indexes
@@ -30,7 +32,6 @@ from builder.wheels.indexes import Indexes
 _UNREACHABLE = re.compile(
     r"failed to (fetch|download(?! and build))|request failed|could not be queried|network was disabled", re.I
 )
-_PLACES = ("find-links", "index-url", "extra-index-url", "url")
 _TRIED_TO_BUILD = re.compile(r"build `([\w.-]+)(?:==([^`]+)`| @ )")
 
 
@@ -69,9 +70,21 @@ def compile_with_uv(
     ]
     environment = os.environ | indexes.uv_variables | {"UV_NO_WRAP": "1"}
     environment |= _declaring(declared, folder) if declared else {}
-    done = subprocess.run(command, cwd=indexes.project, env=environment, capture_output=True, text=True)
+    with _settings_folder(indexes) as start:
+        done = subprocess.run(command, cwd=start, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise _failure(indexes.without_secrets(re.sub(r"^\W*(error: )?", "", done.stderr.strip())), done.returncode)
+
+
+@contextmanager
+def _settings_folder(indexes: Indexes) -> Iterator[Path]:
+    """uv takes the settings of the folder that it starts in."""
+    if indexes.settings is None:
+        yield indexes.project
+        return
+    with tempfile.TemporaryDirectory() as name:
+        Path(name, "uv.toml").write_text(tomli_w.dumps(indexes.settings), "utf-8")
+        yield Path(name)
 
 
 def _failure(message: str, exit_code: int) -> BuildImagesError:
@@ -116,17 +129,8 @@ def _declaring(declared: Sequence[Mapping[str, object]], folder: Path) -> dict[s
         places = [*os.environ.get("XDG_CONFIG_DIRS", "/etc/xdg").split(":"), "/etc"]
         originals, variables = [Path(place, "uv/uv.toml") for place in places], {"XDG_CONFIG_DIRS": str(folder)}
     original = next((file.absolute() for file in originals if file.is_file()), None)
-    settings = _anchored(toml.loads(original.read_text("utf-8")), original.parent) if original else {}
+    settings = anchored(toml.loads(original.read_text("utf-8")), original.parent) if original else {}
     settings["dependency-metadata"] = [*settings.get("dependency-metadata", []), *declared]
     path.parent.mkdir()
     path.write_text(tomli_w.dumps(settings), "utf-8")
     return variables
-
-
-def _anchored(setting: Any, folder: Path, key: str = "") -> Any:
-    """A folder of wheels is named relative to the settings file, and the copy lies elsewhere."""
-    if isinstance(setting, dict):
-        return {name: _anchored(value, folder, name) for name, value in setting.items()}
-    if isinstance(setting, list):
-        return [_anchored(value, folder, key) for value in setting]
-    return str(folder / setting) if key in _PLACES and "://" not in setting else setting

@@ -5,9 +5,11 @@ import configparser
 import csv
 import hashlib
 import io
+import json
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from email.parser import HeaderParser
 from functools import cached_property
 from pathlib import Path
@@ -67,6 +69,15 @@ class Wheel:
         """METADATA and RECORD as they would be had the wheel come with this METADATA."""
         metadata = LayerFile(self._in_dist_info("METADATA"), content)
         return [metadata, self._record(metadata if file.path == metadata.path else file for file in self._kept_files)]
+
+    def files_from_folder(self, changed: Mapping[str, bytes], metadata: bytes, folder: str) -> list[LayerFile]:
+        """The files as `pip install FOLDER` writes them, with this METADATA and other contents for some members."""
+        origin = json.dumps({"url": f"file://{folder}", "dir_info": {}}).encode()
+        contents = {f"{self.venv.site_packages}/{name}": content for name, content in changed.items()}
+        contents[self._in_dist_info("METADATA")] = metadata
+        files = [replace(file, content=contents.get(file.path, file.content)) for file in self._kept_files]
+        files.append(LayerFile(self._in_dist_info("direct_url.json"), origin))
+        return [*files, self._record(files)]
 
     @cached_property
     def _kept_files(self) -> list[LayerFile]:

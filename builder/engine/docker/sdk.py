@@ -1,7 +1,7 @@
-"""All that the builder takes from Docker's SDK: clients, their errors, and the rules of .dockerignore."""
+"""All that the builder takes from Docker's SDK to reach an engine: clients and their errors."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import docker
@@ -9,7 +9,6 @@ import requests
 from docker import APIClient
 from docker.context import ContextAPI
 from docker.errors import APIError, DockerException, NotFound
-from docker.utils.build import PatternMatcher
 
 from builder.errors import EnvironmentFault
 
@@ -51,16 +50,3 @@ def _context() -> docker.context.Context:
     if context is None:
         raise EnvironmentFault(f"The Docker context {name or 'in use'} does not exist. See `docker context ls`.")
     return context
-
-
-class DockerIgnore:
-    """The patterns of a .dockerignore."""
-
-    def __init__(self, lines: Sequence[str]) -> None:
-        self._matcher = PatternMatcher([line for line in map(str.strip, lines) if line and not line.startswith("#")])
-        # The matcher adds an exception for .dockerignore itself, which only Docker has a use for.
-        self._matcher.patterns.pop()
-        self.has_exceptions = any(pattern.exclusion for pattern in self._matcher.patterns)
-
-    def matches(self, path: str) -> bool:
-        return bool(self._matcher.matches(path))

@@ -1,0 +1,64 @@
+"""Whether a project can be built for a cell as it stands: its Python fits, and its uv.lock is up to date."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from builder.errors import InputError
+from builder.matrix.project.manifest import Manifest
+from builder.matrix.project.model import Project
+from builder.matrix.project.uv_lock import UvLock, version_differs
+
+_MAX_CAUSES = 3
+
+
+def require_python(project: Project) -> None:
+    for manifest in project.manifests:
+        if not manifest.runs_on(project.python):
+            raise InputError(
+                f"{manifest} requires Python {manifest.requires_python}, and the cell has {project.python}. "
+                "Change base and python in matrix.toml."
+            )
+
+
+def require_fresh_uv_lock(project: Project) -> None:
+    if (lock := project.uv_lock) and (causes := list(dict.fromkeys(_differences(project, lock)))):
+        raise InputError(f"{lock} is stale: {'; '.join(causes[:_MAX_CAUSES])}. Run `uv lock` and commit the result.")
+
+
+def _differences(project: Project, lock: UvLock) -> Iterator[str]:
+    settings = {"overrides": project.overrides, "constraints": project.constraints}
+    yield from lock.differences(project.workspace, project.reader.members, settings)
+    for manifest in project.manifests:
+        if (record := lock.record_of(manifest)) is None:
+            yield f"it lacks {manifest.name}"
+            continue
+        if version_differs(manifest, record):
+            yield f"{manifest.name} is now version {manifest.version}"
+        if manifest not in project.undescribed:
+            yield from _changed_dependencies(project, lock, manifest, record)
+        recorded = record.get("requires-dev", {})
+        for group in sorted({*manifest.groups, *recorded}) if manifest.name in project.reader.members else ():
+            needs = project.reader.read(manifest, manifest.groups.get(group, ()), group=group)
+            outside = [need for need in needs if need.folder != manifest.folder]
+            entries = [entry for entry in recorded.get(group, ()) if entry["name"] != manifest.name]
+            yield from lock.changed(outside, entries, [""], f"the group {group}")
+
+
+def _changed_dependencies(project: Project, lock: UvLock, manifest: Manifest, record: dict[str, Any]) -> Iterator[str]:
+    """An extra can include another, and some backends spell that out. So both sides are spelled out here."""
+    entries = record.get("requires-dist", ())
+    for extra in ("", *sorted({*manifest.extras, *record.get("provides-extras", ())})):
+        needs, included = [], [extra]
+        for each in included:
+            for need in project.needs_of(manifest, each):
+                if need.folder == manifest.folder:
+                    included += sorted(need.request.requirement.extras - set(included))
+                else:
+                    needs.append(need)
+        others = [entry for entry in entries if entry["name"] != manifest.name]
+        # A source that is tied to an extra splits a line in two, so only an extra's own lines have their index.
+        tied = {need.request.name for need in needs if need.index and extra}
+        needs = [replace(need, index=None) if need.request.name in tied else need for need in needs]
+        others = [{**entry, "index": ""} if entry["name"] in tied else entry for entry in others]
+        yield from lock.changed(needs, others, included, str(manifest))
