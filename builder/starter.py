@@ -116,12 +116,16 @@ class Starter:
         return chosen
 
     def _torch(self, cell: Cell) -> tuple[str, str]:
-        requests, project = requests_of(cell), Project.of(cell)
-        asked = [*requests.wanted, *requests.constraints]
-        indexes = [option.value for option in requests.index_options]
-        if project:
-            asked += project.asked_of_the_cell
-            asked += [pin.request for pin in project.pins.values()]
+        asked: list[PackageRequest] = []
+        indexes: list[str] = []
+        try:
+            requests, project = requests_of(cell), Project.of(cell)
+            asked += [*requests.wanted, *requests.constraints]
+            indexes += [option.value for option in requests.index_options]
+            if project:
+                asked += [*project.asked_of_the_cell, *(pin.request for pin in project.pins.values())]
+        except InputError as error:
+            self.notes.append(f"Mend this before the first build: {error}")
         asked = [request for request in asked if request.name == "torch"]
         exact = [(each.version, request) for request in asked for each in _exact(request)]
         if exact:

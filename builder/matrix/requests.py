@@ -158,7 +158,7 @@ def _location(address: str, subdirectory: str, folder: Path) -> Location:
     if not location.file.endswith(_ARCHIVES):
         raise ValueError(
             f"{location} is not a wheel or a source archive. "
-            "For a folder, make one with `python -m build`, or copy it into the image with `files`."
+            "For a folder, name it under `project`, or make one with `python -m build`, or copy it with `files`."
         )
     return location
 

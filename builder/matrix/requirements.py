@@ -103,7 +103,7 @@ def requests_of(cell: Cell) -> PackageRequests:
     for key in REQUIREMENT_KEYS:
         getattr(requests, key).extend(parse_request(text, key, cell.folder) for text in getattr(cell.image, key))
     for name in cell.image.requirements:
-        _FileReader(cell.folder, requests).read(cell.folder / name, requests.listed, "requirements")
+        _FileReader(cell.folder, requests, cell.image.project).read(cell.folder / name, requests.listed, "requirements")
     for group in (getattr(requests, key) for key in (*NARROWED_KEYS, "listed", "constraints")):
         group[:] = [request for request in group if request_applies(request, cell.python, cell.image.arch)]
     _refuse_contradictions(requests)
@@ -155,6 +155,7 @@ def _refuse_contradictions(requests: PackageRequests) -> None:
 class _FileReader:
     folder: Path
     requests: PackageRequests
+    project: str | None
     _including: list[Path] = field(default_factory=list)
 
     def read(self, path: Path, into: list[PackageRequest], named_at: str) -> None:
@@ -169,12 +170,19 @@ class _FileReader:
         self._including.append(path.resolve())
         for number, line in _logical_lines(text):
             origin = f"{path}:{number}"
+            if self._is_the_project(line):
+                continue
             if option := _OPTION.fullmatch(line):
                 self._option(_LONG_NAMES.get(option[1], option[1]), option[2].strip("'\""), path, into, origin)
             else:
                 requirement, *options = re.split(r"\s+(?=--)", line, maxsplit=1)
                 into.append(parse_request(requirement, origin, self.folder, _hashes("".join(options), origin)))
         self._including.pop()
+
+    def _is_the_project(self, line: str) -> bool:
+        """A line such as `-e .` asks for what `project` installs already."""
+        place = re.sub(r"^(-e|--editable)[\s=]*", "", line)
+        return self.project is not None and place.startswith(".") and Path(place) == Path(self.project)
 
     def _option(self, name: str, value: str, path: Path, into: list[PackageRequest], origin: str) -> None:
         refuse_broken_login(value, origin)

@@ -52,6 +52,13 @@ def repack_installed(folder, name, scripts=None):
     return make_wheel(folder, name, distribution.version, files, scripts=scripts, modes=modes)
 
 
+def repack_whole(folder, name):
+    """The same for a package that needs its other top-level files and its entry points, as setuptools does."""
+    distribution = importlib.metadata.distribution(name)
+    wanted = (file for file in distribution.files if file.suffix != ".pyc" and file.name != "RECORD")
+    return make_wheel(folder, name, distribution.version, {str(file): file.read_binary() for file in wanted})
+
+
 def make_nccl(folder, version, *, cuda_major=13, symbols=NCCL_SYMBOLS, really=None):
     files = {"nvidia/__init__.py": "", "nvidia/nccl/lib/libnccl.so.2": libnccl(really or version, symbols)}
     return make_wheel(folder, f"nvidia-nccl-cu{cuda_major}", version, files)
