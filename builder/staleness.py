@@ -2,7 +2,7 @@
 
 from builder.assemble.files import OwnFiles
 from builder.assemble.project_layers import code_fingerprint
-from builder.errors import InputError
+from builder.errors import EnvironmentFault, InputError
 from builder.evidence.candidates import read_candidate
 from builder.hashing import fingerprint
 from builder.matrix.cells import Cell
@@ -37,7 +37,7 @@ def _cause(workspace: Workspace, cell: Cell) -> str | None:
         return None
     try:
         then, now = candidate.recipe, recipe_hashes(recipe)
-    except InputError as error:
+    except (InputError, EnvironmentFault) as error:
         return f"files that cannot be read now ({str(error).removesuffix('.')})"
     changed = sorted(key for key in {*then, *now} if then.get(key) != now.get(key))
     return f"an older recipe, and {', '.join(changed)} changed since" if changed else None

@@ -45,7 +45,7 @@ def lock_members(recipe: Recipe, pinner: SourcePinner) -> tuple[Recipe, tuple[Lo
     if (project := recipe.project) is None:
         return recipe, (), {}
     members, stand_ins, located = {}, {}, _located(project)
-    while manifest := next((each for each in project.packages if each.name not in members), None):
+    while manifest := next((each for each in project.with_tools if each.name not in members), None):
         members[manifest.name], metadata = pinner.member(manifest, project.home)
         # Its dependencies are among the project's. The stand-in only keeps a namesake from an index out.
         stand_ins[manifest.name] = Metadata(name=manifest.name, version="0")

@@ -1,4 +1,3 @@
-
 import pytest
 import tomli_w
 from uv import find_uv_bin

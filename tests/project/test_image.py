@@ -113,7 +113,8 @@ def test_a_project_that_is_no_package_imports_from_any_folder(cli, lab, buildabl
 @pytest.mark.stack
 def test_the_dockerfile_gives_the_same_project(cli, lab, buildable, engine, system, tool):
     _write_lab(lab)
-    repack_installed(buildable.wheels, "uv")
+    for name in ("uv", "packaging"):
+        repack_installed(buildable.wheels, name)
     (lab.folder / "alias.py").symlink_to("train.py")
     cli("build")
 

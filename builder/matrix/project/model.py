@@ -95,6 +95,11 @@ class Project:
         ]
 
     @property
+    def with_tools(self) -> list[Manifest]:
+        """Those whose backend runs, if only to name their dependencies."""
+        return [*self.packages, *(each for each in self.manifests if each.must_run and each not in self.packages)]
+
+    @property
     def undescribed(self) -> list[Manifest]:
         return [each for each in self.manifests if each.must_run and each.name not in self.described]
 
@@ -220,7 +225,7 @@ class Project:
             *sorted({request.summary for request in requests.listed}),
             *sorted({f"-c {request.summary}" for request in requests.constraints}),
             *(f"--no-binary {name}" for name in requests.no_binary),
-            *(f"--build {each.name} #{fingerprint(self._build_inputs(each))[:16]}" for each in self.packages),
+            *(f"--build {each.name} #{fingerprint(self._build_inputs(each))[:16]}" for each in self.with_tools),
             *(f"--extra {name}" for name in self.extras),
             f"--settings #{fingerprint(str(settings))[:16]}",
             *([f"--uv-lock #{fingerprint(pins)[:16]}"] if self.uv_lock else []),
