@@ -13,7 +13,7 @@ from builder.errors import InputError
 from builder.files import write_atomically
 from builder.matrix.cells import Cell
 from builder.matrix.config import ImageSection
-from builder.matrix.project.manifest import Manifest, is_project
+from builder.matrix.project.manifest import PackageManifest, is_project
 from builder.matrix.project.model import Project
 from builder.matrix.reading import read_text
 from builder.matrix.requests import PackageRequest
@@ -74,7 +74,7 @@ class Starter:
 
     def write(self, path: Path) -> list[Path]:
         """It returns the files that it changed."""
-        manifest = Manifest.read(self.folder, "init") if is_project(self.folder) else None
+        manifest = PackageManifest.read(self.folder, "init") if is_project(self.folder) else None
         if manifest and not (manifest.has_project_table or manifest.is_package or manifest.members):
             manifest = None
         python = self._python(manifest)
@@ -86,7 +86,7 @@ class Starter:
         write_atomically(path, _TEMPLATE.format(packages=packages, **settings))
         return [path, *self._ignore_work_files()]
 
-    def _python(self, manifest: Manifest | None) -> str:
+    def _python(self, manifest: PackageManifest | None) -> str:
         allowed = [python for python in _BASES if manifest is None or manifest.runs_on(python)]
         if manifest and not allowed:
             raise InputError(
@@ -103,7 +103,7 @@ class Starter:
             )
         return allowed[0]
 
-    def _files(self, manifest: Manifest | None) -> tuple[str, ...]:
+    def _files(self, manifest: PackageManifest | None) -> tuple[str, ...]:
         """A project that lists its dependencies itself keeps a requirements.txt only as a copy, or for its tools."""
         found = (*self.folder.glob("requirements*.txt"), *self.folder.glob("requirements/*.txt"))
         names = sorted(path.relative_to(self.folder).as_posix() for path in found)
@@ -146,7 +146,7 @@ class Starter:
             self.notes.append(f"No torch that init knows is {allowed}, as {asked[0].origin} asks. Set torch yourself.")
         return torch or next(iter(_TORCHES))
 
-    def _package_lines(self, image: ImageSection, manifest: Manifest | None) -> Iterator[str]:
+    def _package_lines(self, image: ImageSection, manifest: PackageManifest | None) -> Iterator[str]:
         if manifest:
             yield 'project = "."                # its dependencies, the pins of its uv.lock, and its code on top'
             for key, names in {"extras": manifest.extras, "groups": manifest.groups}.items():

@@ -19,7 +19,7 @@ from builder.assemble.workbench import Workbench
 from builder.cuda_compat.strip import strip_compat
 from builder.engine.protocol import Invocation
 from builder.errors import EnvironmentFault, InputError
-from builder.matrix.project.manifest import Manifest
+from builder.matrix.project.manifest import PackageManifest
 from builder.network import proxy_variables, redact
 from builder.oci.image import Image, Layer, make_image
 from builder.oci.layer import FILE_TIME
@@ -41,7 +41,7 @@ class WheelMaker(Protocol):
 
     def from_source(self, pin: LockedSource) -> LockedWheel: ...
 
-    def from_folder(self, manifest: Manifest, environment: BuildEnvironment) -> ProjectWheel: ...
+    def from_folder(self, manifest: PackageManifest, environment: BuildEnvironment) -> ProjectWheel: ...
 
 
 class Assembler:

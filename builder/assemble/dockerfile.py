@@ -18,7 +18,7 @@ from builder.assemble.efa import ARCHIVE, dockerfile_stage
 from builder.assemble.links import link_commands
 from builder.matrix.bases import bootstrap_suite
 from builder.matrix.project import tree
-from builder.matrix.project.manifest import Manifest
+from builder.matrix.project.manifest import PackageManifest
 from builder.matrix.project.model import PATH_FILE, PROJECT_FOLDER, Project
 from builder.matrix.recipe import Recipe
 from builder.matrix.requests import Location
@@ -183,7 +183,7 @@ class _Writer:
         copy = f"{_TREE} copy {folder} {_CONTEXT} /source" + " /wheels/*/*.whl" * bool(wheels)
         yield ["FROM ${SYSTEM} AS project", "RUN " + _INDENT.join([*mounts, *wheels, f"{_GET_GIT};", copy])]
 
-    def _reaching(self, project: Project, manifest: Manifest) -> tuple[list[str], str]:
+    def _reaching(self, project: Project, manifest: PackageManifest) -> tuple[list[str], str]:
         """The mounts that bring the package's folder and our script, and the path of that folder."""
         if not manifest.folder.is_relative_to(project.home):
             return [self._script(tree), f"--mount=from={manifest.name},target={_CONTEXT}"], _CONTEXT

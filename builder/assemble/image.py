@@ -10,7 +10,7 @@ from builder.assemble.project_layers import ProjectWheel
 from builder.assemble.source_builds import Workshop
 from builder.assemble.steps import image_steps
 from builder.assemble.workbench import Workbench
-from builder.matrix.project.manifest import Manifest
+from builder.matrix.project.manifest import PackageManifest
 from builder.oci.image import Image, Layer
 from builder.oci.layout import LocalStore
 from builder.oci.store import Store
@@ -33,7 +33,7 @@ class _Maker:
     def from_source(self, pin: LockedSource) -> LockedWheel:
         return self.workshop.built_wheel(pin, BuildEnvironment.of(self.lock, pin))
 
-    def from_folder(self, manifest: Manifest, environment: BuildEnvironment) -> ProjectWheel:
+    def from_folder(self, manifest: PackageManifest, environment: BuildEnvironment) -> ProjectWheel:
         return project_wheel(self.workshop, manifest, environment)
 
 

@@ -18,7 +18,7 @@ from builder.assemble.source_builds import Workshop
 from builder.cache import Memo
 from builder.documents import Record
 from builder.downloads import CachedFile, fetch_file
-from builder.matrix.project.manifest import Manifest
+from builder.matrix.project.manifest import PackageManifest
 from builder.matrix.project.sources import SourceFile, source_files
 from builder.matrix.project.tree import version_of_last_tag
 from builder.resources import system_script
@@ -41,7 +41,7 @@ class _Build(Record):
     copies: dict[str, str]
 
 
-def project_wheel(workshop: Workshop, manifest: Manifest, environment: BuildEnvironment) -> ProjectWheel:
+def project_wheel(workshop: Workshop, manifest: PackageManifest, environment: BuildEnvironment) -> ProjectWheel:
     recipe = workshop.bench.recipe
     files = source_files(manifest.folder, recipe.folder.resolve())
     version = version_of_last_tag(manifest.folder) if manifest.takes_version_from_git else None
@@ -67,7 +67,7 @@ def project_wheel(workshop: Workshop, manifest: Manifest, environment: BuildEnvi
 
 def _build(
     workshop: Workshop,
-    manifest: Manifest,
+    manifest: PackageManifest,
     environment: BuildEnvironment,
     files: Mapping[str, SourceFile],
     version: str | None,

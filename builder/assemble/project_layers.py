@@ -11,7 +11,7 @@ from builder.assemble.steps import InstallProject
 from builder.downloads import CachedFile
 from builder.files import read_chunks
 from builder.hashing import fingerprint
-from builder.matrix.project.manifest import Manifest
+from builder.matrix.project.manifest import PackageManifest
 from builder.matrix.project.model import PATH_FILE, PROJECT_FOLDER, Project
 from builder.matrix.project.sources import SourceFile, source_files
 from builder.matrix.project.tree import version_of_last_tag, without_shadows
@@ -31,7 +31,7 @@ _File = LayerFile | SourceFile
 
 @dataclass(frozen=True)
 class ProjectWheel:
-    manifest: Manifest
+    manifest: PackageManifest
     file: CachedFile
     # Each of these members stands for the present content of a file, which may have changed since the wheel was built.
     copies: Mapping[str, SourceFile]
@@ -72,7 +72,7 @@ def code_fingerprint(project: Project) -> str:
     )
 
 
-def _place_of(manifest: Manifest, project: Project) -> str:
+def _place_of(manifest: PackageManifest, project: Project) -> str:
     return posixpath.normpath(posixpath.join(PROJECT_FOLDER, posixpath.relpath(manifest.folder, project.root.folder)))
 
 

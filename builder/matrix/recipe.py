@@ -106,6 +106,8 @@ class Recipe:
     requirements: RequirementFiles = _invalidates(_PINS | Stage.VERDICT, RequirementFiles.summary)
     # Its code is no setting: `recipe_hashes` adds that, as it does the contents of `files`.
     project: Project | None = _invalidates(_PINS | Stage.VERDICT, lambda project: project and project.summary())
+    extras: tuple[str, ...] = _invalidates(_PINS | Stage.VERDICT, _as_set)
+    groups: tuple[str, ...] = _invalidates(_PINS | Stage.VERDICT, _as_set)
     overrides: list[PackageRequest] = _invalidates(_PINS | Stage.VERDICT, _summaries)
     no_deps: list[PackageRequest] = _invalidates(_PINS | Stage.VERDICT, _summaries)
     exclude_newer: datetime.date | None = _invalidates(_PINS | Stage.VERDICT, lambda day: day and day.isoformat())

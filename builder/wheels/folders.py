@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from builder.cache import scratch_folder
 from builder.downloads import CachedFile
 from builder.files import file_sha256
-from builder.matrix.project.manifest import Manifest
+from builder.matrix.project.manifest import PackageManifest
 from builder.matrix.project.sources import SourceFile
 from builder.oci.layer import FILE_TIME
 from builder.wheels.sources import Metadata, Source, read_source
@@ -14,7 +14,7 @@ from builder.wheels.sources import Metadata, Source, read_source
 _ARCHIVE = "project.tar"
 
 
-def folder_source(manifest: Manifest, files: Mapping[str, SourceFile]) -> Source:
+def folder_source(manifest: PackageManifest, files: Mapping[str, SourceFile]) -> Source:
     with scratch_folder() as scratch:
         with tarfile.open(packed := scratch / _ARCHIVE, "w") as archive:
             for name, file in files.items():

@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from builder.errors import InputError, did_you_mean
 from builder.matrix.project.freshness import require_fresh_uv_lock
-from builder.matrix.project.manifest import Manifest
+from builder.matrix.project.manifest import PackageManifest
 from builder.matrix.project.model import Project, is_the_cells
 from builder.matrix.recipe import Recipe
 from builder.matrix.requests import PackageRequest
@@ -99,7 +99,7 @@ def _located(project: Project) -> set[str]:
     return {request.name for request in project.requests.listed if request.location}
 
 
-def _require_extras(project: Project, manifest: Manifest, metadata: Metadata) -> None:
+def _require_extras(project: Project, manifest: PackageManifest, metadata: Metadata) -> None:
     known = {canonicalize_name(extra) for extra in metadata.provides_extra}
     for extra in (extra for extra in project.extras if manifest == project.root and extra not in known):
         raise InputError(f"extras: {manifest} has no extra '{extra}'. {did_you_mean(extra, known)}")

@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from builder.errors import InputError
-from builder.matrix.project.manifest import Manifest
+from builder.matrix.project.manifest import PackageManifest
 from builder.matrix.project.sources import source_files
 from builder.matrix.recipe import Recipe
 from builder.matrix.requests import PackageRequest
@@ -67,7 +67,7 @@ class SourcePinner:
             self._described[offer.file] = self._pin(package.name, source, offer.file)
         return self._described[offer.file]
 
-    def member(self, manifest: Manifest, home: Path) -> tuple[LockedMember, Metadata]:
+    def member(self, manifest: PackageManifest, home: Path) -> tuple[LockedMember, Metadata]:
         """One of the project's own packages."""
         name, source = manifest.name, folder_source(manifest, source_files(manifest.folder, home))
         environment, metadata = self._describe(name, source, self.keep.lock.member(name) if self.keep.lock else None)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from builder.errors import InputError
-from builder.matrix.project.manifest import Manifest
+from builder.matrix.project.manifest import PackageManifest
 from builder.matrix.project.model import Project
 from builder.matrix.project.uv_lock import UvLock, version_differs
 
@@ -45,7 +45,9 @@ def _differences(project: Project, lock: UvLock) -> Iterator[str]:
             yield from lock.changed(outside, entries, [""], f"the group {group}")
 
 
-def _changed_dependencies(project: Project, lock: UvLock, manifest: Manifest, record: dict[str, Any]) -> Iterator[str]:
+def _changed_dependencies(
+    project: Project, lock: UvLock, manifest: PackageManifest, record: dict[str, Any]
+) -> Iterator[str]:
     """An extra can include another, and some backends spell that out. So both sides are spelled out here."""
     entries = record.get("requires-dist", ())
     for extra in ("", *sorted({*manifest.extras, *record.get("provides-extras", ())})):

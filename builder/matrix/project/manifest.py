@@ -90,14 +90,14 @@ class _Pyproject(_Table):
 
 
 @dataclass(frozen=True)
-class Manifest:
+class PackageManifest:
     # It is absolute, so that two ways to one folder are equal.
     folder: Path
     raw: Mapping[str, Any]
     _file: _Pyproject
 
     @classmethod
-    def read(cls, folder: Path, named_at: str) -> "Manifest":
+    def read(cls, folder: Path, named_at: str) -> "PackageManifest":
         path = (folder := folder.resolve()) / "pyproject.toml"
         if not is_project(folder):
             raise InputError(f"{named_at}: {shown(folder)} has no pyproject.toml or setup.py.")
@@ -208,10 +208,10 @@ class Manifest:
         )
         return sorted(path for path in included - excluded - {self.folder} if (path / "pyproject.toml").is_file())
 
-    def workspace_root(self) -> "Manifest":
+    def workspace_root(self) -> "PackageManifest":
         if not self.uv.workspace:
             above = next((folder for folder in self.folder.parents if (folder / "pyproject.toml").is_file()), None)
-            if above and self.folder in (root := Manifest.read(above, str(self))).members:
+            if above and self.folder in (root := PackageManifest.read(above, str(self))).members:
                 return root
         return self
 

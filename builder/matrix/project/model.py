@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from builder.errors import InputError, did_you_mean
 from builder.hashing import fingerprint
 from builder.matrix.cells import Cell
-from builder.matrix.project.manifest import Manifest, read_toml
+from builder.matrix.project.manifest import PackageManifest, read_toml
 from builder.matrix.project.needs import Need, NeedReader, parse_line
 from builder.matrix.project.sources import source_names
 from builder.matrix.project.uv_lock import Pin, UvLock, bare
@@ -42,7 +42,7 @@ def is_the_cells(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Project:
-    root: Manifest
+    root: PackageManifest
     # This is the folder of matrix.toml.
     home: Path
     extras: tuple[str, ...]
@@ -58,14 +58,14 @@ class Project:
         if image.project is None:
             return None
         extras, groups = (tuple(sorted(set(names))) for names in (image.extras, image.groups))
-        root = Manifest.read(cell.folder / image.project, "project")
+        root = PackageManifest.read(cell.folder / image.project, "project")
         for key, names, known in (("extras", extras, root.extras), ("groups", groups, root.groups)):
             for name in (name for name in names if name not in known and not (key == "extras" and root.must_run)):
                 raise InputError(f"{key}: {root} has no {key[:-1]} '{name}'. {did_you_mean(name, known)}")
         return cls(root, cell.folder.resolve(), extras, groups, cell.python, image.arch)
 
     @cached_property
-    def workspace(self) -> Manifest:
+    def workspace(self) -> PackageManifest:
         return self.root.workspace_root()
 
     @cached_property
@@ -74,12 +74,12 @@ class Project:
         return UvLock(path, self.python, self.arch) if path.exists() else None
 
     @property
-    def manifests(self) -> list[Manifest]:
+    def manifests(self) -> list[PackageManifest]:
         """The project, and the workspace members and path dependencies that it needs."""
         return self._walked[0]
 
     @property
-    def packages(self) -> list[Manifest]:
+    def packages(self) -> list[PackageManifest]:
         """Those of them that are built and installed, by name."""
         return self._walked[1]
 
@@ -95,12 +95,12 @@ class Project:
         ]
 
     @property
-    def with_tools(self) -> list[Manifest]:
+    def with_tools(self) -> list[PackageManifest]:
         """Those whose backend runs, if only to name their dependencies."""
         return [*self.packages, *(each for each in self.manifests if each.must_run and each not in self.packages)]
 
     @property
-    def undescribed(self) -> list[Manifest]:
+    def undescribed(self) -> list[PackageManifest]:
         return [each for each in self.manifests if each.must_run and each.name not in self.described]
 
     @cached_property
@@ -207,7 +207,7 @@ class Project:
         lines = [each if isinstance(each, str) else str(each.get("requirement")) for each in added]
         return lines + ["torch"] * any(canonicalize_name(each) == name for each in uv.no_build_isolation_package)
 
-    def needs_of(self, manifest: Manifest, extra: str = "") -> list[Need]:
+    def needs_of(self, manifest: PackageManifest, extra: str = "") -> list[Need]:
         """With an extra, these include what it needs without one."""
         lines = self.described.get(manifest.name, (*manifest.dependencies, *manifest.extras.get(extra, ())))
         return list(self.reader.read(manifest, lines, extra))
@@ -226,7 +226,6 @@ class Project:
             *sorted({f"-c {request.summary}" for request in requests.constraints}),
             *(f"--no-binary {name}" for name in requests.no_binary),
             *(f"--build {each.name} #{fingerprint(self._build_inputs(each))[:16]}" for each in self.with_tools),
-            *(f"--extra {name}" for name in self.extras),
             f"--settings #{fingerprint(str(settings))[:16]}",
             *([f"--uv-lock #{fingerprint(pins)[:16]}"] if self.uv_lock else []),
         ]
@@ -234,16 +233,16 @@ class Project:
     @cached_property
     def reader(self) -> NeedReader:
         workspace = self.workspace
-        members = [Manifest.read(folder, str(workspace)) for folder in workspace.members]
+        members = [PackageManifest.read(folder, str(workspace)) for folder in workspace.members]
         by_name = {each.name: each for each in (*members, *([workspace] if workspace.has_project_table else []))}
         return NeedReader(workspace, by_name, self.python, self.arch)
 
-    def _build_inputs(self, manifest: Manifest) -> list[object]:
+    def _build_inputs(self, manifest: PackageManifest) -> list[object]:
         files = source_names(manifest.folder, self.home) if manifest.may_compile else ()
         return [*manifest.build_inputs, any(name.endswith(".cu") for name in files)]
 
     @cached_property
-    def _walked(self) -> tuple[list[Manifest], list[Manifest], list[Need]]:
+    def _walked(self) -> tuple[list[PackageManifest], list[PackageManifest], list[Need]]:
         manifests, installed, outside = {self.root.folder: self.root}, {self.root.folder: self.root.is_package}, []
         seen: set[tuple[Path, str]] = set()
         todo = list(self._first_needs())
@@ -252,7 +251,9 @@ class Project:
                 outside.append(need)
                 continue
             if folder not in manifests:
-                manifests[folder] = manifest = Manifest.read(folder, f"{need.request.origin}: {need.request.name}")
+                manifests[folder] = manifest = PackageManifest.read(
+                    folder, f"{need.request.origin}: {need.request.name}"
+                )
                 # uv builds a path dependency even if it names no build system.
                 default = manifest.is_package if manifest.name in self.reader.members else manifest.uv.package
                 installed[folder] = (default if need.is_installed is None else need.is_installed) is not False

@@ -11,7 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from builder.errors import InputError, did_you_mean
-from builder.matrix.project.manifest import Manifest, UvSource
+from builder.matrix.project.manifest import PackageManifest, UvSource
 from builder.matrix.requests import PackageRequest, parse_request
 from builder.matrix.requirements import request_applies
 from builder.network import redact
@@ -35,12 +35,12 @@ class Need:
 class NeedReader:
     """It leaves out the lines that a marker rules out on this Python and architecture."""
 
-    workspace: Manifest
-    members: Mapping[str, Manifest]
+    workspace: PackageManifest
+    members: Mapping[str, PackageManifest]
     python: str
     arch: str
 
-    def read(self, manifest: Manifest, lines: Iterable[str], extra: str = "", group: str = "") -> Iterator[Need]:
+    def read(self, manifest: PackageManifest, lines: Iterable[str], extra: str = "", group: str = "") -> Iterator[Need]:
         for line in lines:
             requirement = parse_line(_OWN_FOLDER.sub(manifest.folder.as_uri(), line), str(manifest))
             address, requirement.url = requirement.url, None
@@ -59,8 +59,8 @@ class NeedReader:
                 yield Need(request)
 
     def _source(
-        self, request: PackageRequest, manifest: Manifest, extra: str, group: str
-    ) -> tuple[UvSource, Manifest] | None:
+        self, request: PackageRequest, manifest: PackageManifest, extra: str, group: str
+    ) -> tuple[UvSource, PackageManifest] | None:
         is_member = manifest.name in self.members
         for owner in (manifest, self.workspace) if is_member else (manifest,):
             sources = {canonicalize_name(name): each for name, each in owner.uv.sources.items()}
@@ -72,11 +72,11 @@ class NeedReader:
                     return source, owner
         return None
 
-    def _holds(self, marker: str | None, owner: Manifest) -> bool:
+    def _holds(self, marker: str | None, owner: PackageManifest) -> bool:
         request = PackageRequest(parse_line(f"source; {marker}" if marker else "source", str(owner)), str(owner))
         return request_applies(request, self.python, self.arch)
 
-    def _from_source(self, request: PackageRequest, source: UvSource, owner: Manifest) -> Need:
+    def _from_source(self, request: PackageRequest, source: UvSource, owner: PackageManifest) -> Need:
         if source.workspace:
             if request.name not in self.members:
                 advice = did_you_mean(request.name, self.members)

@@ -23,7 +23,7 @@ from builder import toml
 from builder.cache import Memo
 from builder.errors import InputError
 from builder.files import file_sha256
-from builder.matrix.project.manifest import Manifest, read_toml, shown
+from builder.matrix.project.manifest import PackageManifest, read_toml, shown
 from builder.matrix.project.needs import Need, address_of, parse_line
 from builder.matrix.requests import PackageRequest, parse_request
 from builder.matrix.requirements import request_applies
@@ -50,7 +50,7 @@ class UvLock:
     def __str__(self) -> str:
         return shown(self.path)
 
-    def pins(self, project: Manifest, extras: Sequence[str], groups: Sequence[str]) -> list[Pin]:
+    def pins(self, project: PackageManifest, extras: Sequence[str], groups: Sequence[str]) -> list[Pin]:
         """The packages that `uv sync` would install besides those that lie in folders."""
         options = [*(f"--extra={name}" for name in extras), *(f"--group={name}" for name in groups)]
         memo = Memo("uv-pins", _READING, self._hash, project.name, options)
@@ -60,7 +60,7 @@ class UvLock:
         return [pin for pin in pins if request_applies(pin.request, self.python, self.arch)]
 
     def differences(
-        self, workspace: Manifest, members: Iterable[str], settings: dict[str, list[Need]]
+        self, workspace: PackageManifest, members: Iterable[str], settings: dict[str, list[Need]]
     ) -> Iterator[str]:
         """`settings` has the workspace's overrides and constraints, by their keys in uv.lock."""
         recorded = self._digest["manifest"]
@@ -76,7 +76,7 @@ class UvLock:
         if len({frozenset(map(canonicalize_name, names)) for names in excluded}) > 1:
             yield "exclude-dependencies changed"
 
-    def record_of(self, manifest: Manifest) -> dict[str, Any] | None:
+    def record_of(self, manifest: PackageManifest) -> dict[str, Any] | None:
         """What uv saw of that folder, with its `version`, `requires-dist` and `requires-dev`."""
         if not manifest.has_project_table and manifest.folder == self.path.parent:
             return {"requires-dev": self._digest["manifest"].get("dependency-groups", {})}
@@ -110,7 +110,7 @@ class UvLock:
             memo.set(digest)
         return dict(digest)
 
-    def _export(self, project: Manifest, options: Sequence[str]) -> list[dict[str, Any]]:
+    def _export(self, project: PackageManifest, options: Sequence[str]) -> list[dict[str, Any]]:
         command = [find_uv_bin(), "export", "--frozen", "--offline", "--no-default-groups", "--format=pylock.toml"]
         # The user's variables could make uv choose other groups, or check the lock by running the project.
         environment = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
@@ -156,7 +156,7 @@ class UvLock:
         return entry["name"], frozenset(entry.get("extras", ())), place
 
 
-def version_differs(manifest: Manifest, record: dict[str, Any]) -> bool:
+def version_differs(manifest: PackageManifest, record: dict[str, Any]) -> bool:
     versions = (manifest.version, record.get("version"))
     return all(versions) and len({Version(str(version)) for version in versions}) > 1
 
