@@ -160,13 +160,13 @@ class Resolver:
     def _resolved(self, package: dict[str, Any], problem: Problem, folder: Path) -> Resolved:
         name = package["name"]
         entries = package.get("wheels") or [entry for entry in [package.get("archive")] if entry]
-        wheels = (offer for entry in entries if (offer := _offer(entry, folder)).file.endswith(".whl"))
+        wheels = [offer for entry in entries if (offer := _offer(entry, folder)).file.endswith(".whl")]
         offers = tuple(self.platform.best_first((offer, parse_wheel_filename(offer.file)[3]) for offer in wheels))
         if offers and name not in problem.no_binary:
             return Resolved(name, str(parse_wheel_filename(offers[0].file)[1]), offers)
         if problem.sources and "sdist" in package:
             return Resolved(name, package["version"], (_offer(package["sdist"], folder),))
-        if package.keys() & {"archive", "vcs", "directory"}:
+        if not wheels and package.keys() & {"archive", "vcs", "directory"}:
             raise UnlistedAddress(name)
         raise NoSolution(f"{name} has no wheel for Python {self.platform.python} on {self.platform.uv_name}.")
 
