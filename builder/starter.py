@@ -75,7 +75,7 @@ class Starter:
     def write(self, path: Path) -> list[Path]:
         """It returns the files that it changed."""
         manifest = PackageManifest.read(self.folder, "init") if is_project(self.folder) else None
-        if manifest and not (manifest.has_project_table or manifest.is_package or manifest.members):
+        if manifest and not manifest.describes_something:
             manifest = None
         python = self._python(manifest)
         image = ImageSection(arch=self.arch, project="." if manifest else None, requirements=self._files(manifest))

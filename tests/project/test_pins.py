@@ -86,7 +86,7 @@ def _workspace(lab, **changes):
     sources = {"core": {"workspace": True}, "vendored": {"path": "third/vendored", "editable": True}}
     settings = {
         "dependencies": ["core[plot]", "vendored", "tokens>=1; python_version >= '3.10'"],
-        "fields": {"optional-dependencies": {"qa": ["checks"], "all": ["lab[qa]"]}},
+        "fields": {"optional-dependencies": {"Q_A": ["checks"], "all": ["lab[Q_A]"]}},
         "uv": {"workspace": {"members": ["libs/*"]}, "sources": sources},
         "dependency_groups": {"dev": ["checks"]},
     }
@@ -121,7 +121,7 @@ def test_members_and_path_dependencies_are_the_projects_own_and_never_an_indexs(
         ({"dependencies": ["core[plot]", "vendored", "tokens>=1", "checks"]}, "checks changed in pyproject.toml"),
         ({"dependencies": ["core[plot]", "vendored", "tokens>=0.5"]}, "tokens changed in pyproject.toml"),
         ({"dependencies": ["core", "vendored", "tokens>=1"]}, "core changed in pyproject.toml"),
-        ({"fields": {"optional-dependencies": {"qa": ["plots"]}}}, "checks changed"),
+        ({"fields": {"optional-dependencies": {"Q_A": ["plots"]}}}, "checks changed"),
         ({"fields": {"version": "0.4.0"}}, "lab is now version 0.4.0"),
         ({"dependency_groups": {"dev": []}}, "checks changed in the group dev"),
         ({"uv": {"override-dependencies": ["plots==1.0"]}}, "plots changed in overrides"),
@@ -160,6 +160,7 @@ def test_code_a_version_and_another_place_leave_the_lock_fresh(cli, lab, tmp_pat
         ({}, {"requires-python": ">=3.12"}, "requires Python >=3.12, and the cell has 3.11"),
         ({}, {"dependencies": ["a b"]}, "pyproject.toml: 'a b' is not a requirement"),
         ({}, {"dependencies": "torch"}, "pyproject.toml: project.dependencies"),
+        ({}, {"dependencies": ["gone @ file:///absent"]}, "absent for gone"),
         ({"requirements": "pyproject.toml"}, {}, 'Write project = "." instead'),
         ({"requirements": "sub/uv.lock"}, {}, 'Write project = "sub" instead'),
         ({"requirements": "environment.yml"}, {}, "The image has no conda"),
@@ -169,6 +170,11 @@ def test_mistakes_are_named(cli, lab, image, fields, message):
     lab.describe(fields=fields)
     lab.configure(**image)
     assert message in " ".join(cli("lock", expect=2).err.split())
+
+
+def test_a_linters_settings_are_no_project(cli, lab):
+    write_files(lab.folder, {"pyproject.toml": "[tool.ruff]"})
+    assert "has no [project] table" in cli("lock", expect=2).err
 
 
 def test_extras_need_a_project(cli, project):

@@ -150,6 +150,11 @@ class PackageManifest:
         return self._file.build_system is not None or (self.folder / "setup.py").exists() or has_scripts
 
     @property
+    def describes_something(self) -> bool:
+        """Many a pyproject.toml holds only a linter's settings."""
+        return self.has_project_table or self.is_package or bool(self.members)
+
+    @property
     def must_run(self) -> bool:
         """Whether only its build can name its dependencies."""
         if self._file.project is None:

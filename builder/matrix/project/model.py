@@ -59,6 +59,10 @@ class Project:
             return None
         extras, groups = (tuple(sorted(set(names))) for names in (image.extras, image.groups))
         root = PackageManifest.read(cell.folder / image.project, "project")
+        if not root.describes_something:
+            raise InputError(
+                f"project: {root} has no [project] table. List your packages under `requirements` instead."
+            )
         for key, names, known in (("extras", extras, root.extras), ("groups", groups, root.groups)):
             for name in (name for name in names if name not in known and not (key == "extras" and root.must_run)):
                 raise InputError(f"{key}: {root} has no {key[:-1]} '{name}'. {did_you_mean(name, known)}")
@@ -257,7 +261,7 @@ class Project:
                 # uv builds a path dependency even if it names no build system.
                 default = manifest.is_package if manifest.name in self.reader.members else manifest.uv.package
                 installed[folder] = (default if need.is_installed is None else need.is_installed) is not False
-            for extra in ("", *sorted(map(canonicalize_name, need.request.requirement.extras))):
+            for extra in ("", *sorted(need.request.requirement.extras)):
                 if (folder, extra) not in seen:
                     seen.add((folder, extra))
                     todo += self.needs_of(manifests[folder], extra)

@@ -11,7 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from builder.errors import InputError, did_you_mean
-from builder.matrix.project.manifest import PackageManifest, UvSource
+from builder.matrix.project.manifest import PackageManifest, UvSource, shown
 from builder.matrix.requests import PackageRequest, parse_request
 from builder.matrix.requirements import request_applies
 from builder.network import redact
@@ -44,6 +44,7 @@ class NeedReader:
         for line in lines:
             requirement = parse_line(_OWN_FOLDER.sub(manifest.folder.as_uri(), line), str(manifest))
             address, requirement.url = requirement.url, None
+            requirement.extras = set(map(canonicalize_name, requirement.extras))
             request = PackageRequest(requirement, str(manifest))
             if not request_applies(request, self.python, self.arch, extra):
                 continue
@@ -110,7 +111,11 @@ def parse_line(line: str, origin: str) -> Requirement:
 
 
 def _at(request: PackageRequest, address: str, folder: Path) -> Need:
-    if address.startswith("file:") and (path := folder / unquote(re.sub("^file:(//)?", "", address))).is_dir():
-        return Need(request, path.resolve())
+    if address.startswith("file:"):
+        path = folder / unquote(re.sub("^file:(//)?|#.*", "", address))
+        if path.is_dir():
+            return Need(request, path.resolve())
+        if not path.exists():
+            raise InputError(f"{request.origin}: there is no {shown(path)} for {request.name}. Is it in a submodule?")
     located = parse_request(f"{request.name} @ {address}", request.origin, folder)
     return Need(replace(request, location=located.location, hashes=located.hashes))

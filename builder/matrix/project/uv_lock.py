@@ -169,7 +169,7 @@ def _meaning_of_need(need: Need) -> tuple[Any, ...]:
     elif location:
         remote = (_path_in(location.address), location.revision, location.subdirectory)
         place = location.path.resolve() if location.path else remote
-    return need.request.name, frozenset(map(canonicalize_name, requirement.extras)), place
+    return need.request.name, frozenset(requirement.extras), place
 
 
 def _path_in(address: str) -> str:
