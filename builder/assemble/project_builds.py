@@ -24,7 +24,6 @@ from builder.matrix.project.tree import version_of_last_tag
 from builder.resources import system_script
 from builder.wheels.environments import BuildEnvironment
 from builder.wheels.folders import folder_source
-from builder.wheels.toolchain import VERSION_VARIABLES
 from builder.wheels.zips import ZipArchive
 
 # A backend that is not written in Python reads these unseen, and any backend may read them late.
@@ -60,22 +59,17 @@ def project_wheel(workshop: Workshop, manifest: PackageManifest, environment: Bu
         build = _Build.model_validate(known) if (known := memo.get()) else None
         is_current = build and all(files[name].content == content for name, content in build.inputs.items())
         if not (build and is_current and build.wheel.exists()):
-            build = _build(workshop, manifest, environment, files, version)
+            build = _build(workshop, manifest, environment, files)
             memo.set(build.model_dump(mode="json"))
     return ProjectWheel(manifest, build.wheel, {member: files[name] for member, name in build.copies.items()})
 
 
 def _build(
-    workshop: Workshop,
-    manifest: PackageManifest,
-    environment: BuildEnvironment,
-    files: Mapping[str, SourceFile],
-    version: str | None,
+    workshop: Workshop, manifest: PackageManifest, environment: BuildEnvironment, files: Mapping[str, SourceFile]
 ) -> _Build:
     source = folder_source(manifest, files)
     question = json.dumps(workshop.question(manifest.name, source))
-    exports = "".join(f'export {name}="${{{name}:-{version}}}"\n' for name in VERSION_VARIABLES if version)
-    command = exports + shlex.join(["python", "-B", "-c", system_script("build_project.py"), question, "/wheels"])
+    command = shlex.join(["python", "-B", "-c", system_script("build_project.py"), question, "/wheels"])
     with workshop.output_of(command, f"Build {manifest.name}", manifest.name, source, environment) as output:
         built = next(output.parent.glob("*.whl"))
         wheel = fetch_file(built.as_uri(), built.name, None)

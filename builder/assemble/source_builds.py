@@ -31,7 +31,7 @@ from builder.wheels.fetch import missing_wheels
 from builder.wheels.groups import Tier, tier_of
 from builder.wheels.lockfile import LockedSource, LockedWheel
 from builder.wheels.sources import Metadata, Source
-from builder.wheels.toolchain import FIRST_CUDA_WITH_NVCC_WHEEL, PIP_OPTIONS, build_env, config_options
+from builder.wheels.toolchain import FIRST_CUDA_WITH_NVCC_WHEEL, PIP_OPTIONS, build_env, config_options, version_exports
 
 _DEADLINE_SECONDS = 12 * 3600
 _OUTPUT = "/wheels"
@@ -133,6 +133,7 @@ class Workshop:
             # One stream keeps the compiler's errors in order with the commands that caused them.
             "exec 2>&1",
             *script_commands("source.sh"),
+            *(version_exports(source.git_version) if source.git_version else ()),
             shlex.join(["python", "-c", _UNPACK, archive]),
             f"mkdir {_OUTPUT}",
             shlex.join(["cd", f"/source/{source.root}"]),

@@ -8,6 +8,7 @@ from builder.downloads import CachedFile
 from builder.files import file_sha256
 from builder.matrix.project.manifest import PackageManifest
 from builder.matrix.project.sources import SourceFile
+from builder.matrix.project.tree import version_of_last_tag
 from builder.oci.layer import FILE_TIME
 from builder.wheels.sources import Metadata, Source, read_source
 
@@ -28,6 +29,8 @@ def folder_source(manifest: PackageManifest, files: Mapping[str, SourceFile]) ->
                         archive.addfile(member, content)
         source = read_source(CachedFile(file_sha256(packed), _ARCHIVE).move_in(packed), str(manifest))
     changes: dict[str, object] = {"metadata": None if manifest.must_run else Metadata(name=manifest.name, version="0")}
+    if manifest.takes_version_from_git:
+        changes["git_version"] = version_of_last_tag(manifest.folder)
     if not manifest.may_compile:
         # Its CUDA sources are then only data, to be compiled when a job runs.
         changes |= {"has_cuda": False, "uses_torch": False}

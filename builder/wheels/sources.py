@@ -92,6 +92,8 @@ class Source(Record):
     uses_torch: bool
     # This is None where only running the package's build can tell.
     metadata: Metadata | None
+    # A project's archive has no .git, so its build is told the version that it would have read there.
+    git_version: str | None = None
 
     def requiring(self, tools: Sequence[str]) -> "Source":
         return self.model_copy(update={"build_requires": (*self.build_requires, *tools)})

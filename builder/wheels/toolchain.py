@@ -14,7 +14,7 @@ from builder.wheels.sources import Source
 
 PIP_OPTIONS = "--no-deps --no-build-isolation --no-cache-dir --disable-pip-version-check"
 # A build has no .git, so these tell it its version. The first serves hatch-vcs too.
-VERSION_VARIABLES = (
+_VERSION_VARIABLES = (
     "SETUPTOOLS_SCM_PRETEND_VERSION",
     "PDM_BUILD_SCM_VERSION",
     "POETRY_DYNAMIC_VERSIONING_BYPASS",
@@ -46,6 +46,11 @@ def build_env(recipe: Recipe, binaries: Binaries | None) -> dict[str, str]:
         # Without a GPU in sight, many packages would quietly build for the CPU alone.
         ours |= {"TORCH_CUDA_ARCH_LIST": _arch_list(recipe, binaries.kernels or ()), "FORCE_CUDA": "1"}
     return ours | {name: value for name, value in recipe.build_env.items() if not is_secret(name, value)}
+
+
+def version_exports(version: str) -> list[str]:
+    """Shell commands that tell a build its version, unless `build_env` has."""
+    return [f'export {name}="${{{name}:-{version}}}"' for name in _VERSION_VARIABLES]
 
 
 def config_options(recipe: Recipe, name: str) -> list[str]:

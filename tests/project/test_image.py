@@ -110,6 +110,26 @@ def test_a_project_that_is_no_package_imports_from_any_folder(cli, lab, buildabl
     assert shell(engine, buildable.image(), "cd /; python -c 'import lab, tools'") == ["lab", "tools"]
 
 
+def test_a_path_dependency_outside_the_folder_takes_its_version_from_its_last_tag(
+    cli, lab, buildable, engine, tmp_path_factory
+):
+    lab.with_real_setuptools()
+    outside = tmp_path_factory.mktemp("outside")
+    setup = """
+import os, setuptools
+# This is what setuptools_scm reads.
+setuptools.setup(name="tools", version=os.environ["SETUPTOOLS_SCM_PRETEND_VERSION"], py_modules=["tools"])
+"""
+    commit(outside, {"setup.py": setup, "tools.py": ""})
+    git(outside, "tag", "v2.1.0")
+    commit(outside, {"tools.py": "print('later')"})
+    lab.describe(["tools"], uv={"sources": {"tools": {"path": f"../{outside.name}"}}})
+    cli("build")
+    program = "import tools, importlib.metadata as m; print(m.version('tools'))"
+    assert shell(engine, buildable.image(), f'python -c "{program}"') == ["later", "2.1.0"]
+    assert f"--build-context tools=../{outside.name}" in (lab.folder / "images/cells" / CELL / "Dockerfile").read_text()
+
+
 @pytest.mark.stack
 def test_the_dockerfile_gives_the_same_project(cli, lab, buildable, engine, system, tool):
     _write_lab(lab)
