@@ -1,20 +1,23 @@
 """The questions that `verify` takes, and what counts as a good answer to each."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from builder.errors import did_you_mean
+from builder.errors import InputError, did_you_mean
 from builder.judge.inheritance import Inheritance
 from builder.judge.outlook import Outlook
 from builder.judge.standing import Standing
 from builder.judge.status import complete_pools, not_validated, why_not_validated
 from builder.matrix.model import Matrix
+from builder.matrix.policy import policy_of
+from builder.oci.layout import Layout
 from builder.oci.reference import Reference
+from builder.publish.picks import PoolImages, images_for_pool, newest_first, pools_of
 from builder.publish.relatives import inheritance_of
 from builder.publish.tags import CPU_SUFFIX
 from builder.publish.verify import NoEvidence, Verification, verify_image, verify_repository
 from builder.rules.hardware import Node
-from builder.transports import open_image
+from builder.transports import open_image, open_store
 
 
 @dataclass(frozen=True)
@@ -78,26 +81,87 @@ class Survey:
     """The outlook of each tag in a repository, on one node."""
 
     outlooks: dict[str, Outlook]
-    has_evidence: bool
+    images: Mapping[str, Verification | None]
 
     def complaint(self, repository: str) -> str | None:
-        if not self.has_evidence:
+        if not any(self.images.values()):
             return f"No tag of {repository} has evidence."
         broken = sum(outlook.state == "breaks" for outlook in self.outlooks.values())
         return f"{broken} of the {len(self.outlooks)} tags of {repository} would break there." if broken else None
 
 
+@dataclass(frozen=True)
+class Search:
+    """The images of a repository that stand for a pool."""
+
+    images: PoolImages
+    known_pools: Sequence[str]
+    # A repository's name alone also names an image: its `latest` tag, or the only one in a layout.
+    named: Answer | HeirsAnswer | None = None
+    why_not_named: str | None = None
+
+    @property
+    def answer(self) -> Answer | HeirsAnswer | None:
+        """A script may go on to run the name that it asked about, so that image comes before the pick."""
+        if self.named or self.why_not_named:
+            return self.named
+        return Answer(self.images.pick, self.images.pool) if self.images.pick else None
+
+    def complaint(self, repository: str) -> str | None:
+        pool = self.images.pool
+        if self.named or self.why_not_named:
+            reason = self.named.complaint(repository) if self.named else self.why_not_named
+            note = f"Without a tag, {repository} names its `latest` image, so that one decides the exit code."
+            return f"{reason}\n  {note}" if reason and self.images.pick else reason
+        if self.images.pick:
+            return None
+        if not self.known_pools:
+            return f"No image of {repository} has evidence for any pool."
+        advice = "" if pool in self.known_pools else f" {did_you_mean(pool, self.known_pools)}"
+        return f"No image of {repository} is validated for {pool}.{advice}"
+
+
 def ask(
     matrix: Matrix, reference: Reference, pool: str | None, node: Node | None, cosign_arguments: Sequence[str] = ()
-) -> Answer | HeirsAnswer | Survey:
-    """A node and a repository without a tag ask about every tag in it."""
+) -> Answer | HeirsAnswer | Survey | Search:
+    """A repository without a tag, with a pool or a node, asks about every tag in it."""
     arch = next((it.arch for it in matrix.pools if it.name == pool), None) or (node and node.arch) or "amd64"
-    if node is None or reference.tag or reference.digest:
+    is_repository = not (reference.tag or reference.digest) and reference.transport in ("registry", "oci")
+    if is_repository and pool:
+        return _search(matrix, reference, pool, cosign_arguments, arch)
+    if node is None or not is_repository:
         return _ask_about_image(matrix, reference, pool, node, cosign_arguments, arch)
     by_tag = verify_repository(matrix, reference, cosign_arguments, arch)
     no_evidence = Outlook("unknown", f"no evidence {'with that signature ' if cosign_arguments else ''}is attached")
     outlooks = {tag: each.outlook(node, matrix.tables) if each else no_evidence for tag, each in by_tag.items()}
-    return Survey(outlooks, has_evidence=any(by_tag.values()))
+    return Survey(outlooks, by_tag)
+
+
+def _search(
+    matrix: Matrix, repository: Reference, pool: str, signature: Sequence[str], arch: str
+) -> Answer | HeirsAnswer | Search:
+    by_tag = verify_repository(matrix, repository, signature, arch, may_be_empty=True)
+    images, is_an_image = newest_first(by_tag), _names_an_image(repository, by_tag)
+    if is_an_image and not images:
+        return _ask_about_image(matrix, repository, pool, None, signature, arch)
+    if not by_tag:
+        raise InputError(f"{repository} has no tags.")
+    found = images_for_pool(pool, images, policy_of(matrix).places_by_branch), pools_of(images)
+    try:
+        named = _ask_about_image(matrix, repository, pool, None, signature, arch) if is_an_image else None
+    except NoEvidence as error:
+        return Search(*found, why_not_named=str(error))
+    return Search(*found, named)
+
+
+def _names_an_image(repository: Reference, tags: Iterable[str]) -> bool:
+    store = open_store(repository)
+    if not isinstance(store, Layout):
+        return "latest" in tags
+    try:
+        return bool(store.only_entry())
+    except InputError:
+        return False
 
 
 def _ask_about_image(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 from builder import progress
 from builder.errors import CheckFailed, InputError
@@ -13,7 +14,7 @@ from builder.judge.status import TargetStatus, complete_pools
 from builder.matrix.model import Matrix
 from builder.oci.image import find_image
 from builder.oci.layout import is_attachment_tag
-from builder.oci.manifest import digest_of, is_index
+from builder.oci.manifest import digest_of, hex_of, is_index
 from builder.oci.reference import Reference
 from builder.oci.referrers import Referrers
 from builder.parallel import TRANSFERS, parallel_map
@@ -41,6 +42,18 @@ class Verification:
     standing: Standing
     ledger: Ledger
 
+    @property
+    def published(self) -> datetime | None:
+        """When it was first published. Release 0.1.0 did not record that, so the run that earned it stands in."""
+        first = self.ledger.attestations[0]
+        return first.written or max((run.finished for run in first.runs), default=None)
+
+    @property
+    def moving_tags(self) -> tuple[str, ...]:
+        """Whatever its template, the tag that never moves has the start of the digest in it."""
+        start = hex_of(str(self.image.digest))[:12]
+        return tuple(tag for tag in self.tags if start not in tag)
+
     def is_validated_for(self, pool: str) -> bool:
         return pool in complete_pools(self.targets)
 
@@ -65,12 +78,17 @@ def verify_image(
 
 
 def verify_repository(
-    matrix: Matrix, repository: Reference, cosign_arguments: Sequence[str] = (), arch: str = "amd64"
+    matrix: Matrix,
+    repository: Reference,
+    cosign_arguments: Sequence[str] = (),
+    arch: str = "amd64",
+    *,
+    may_be_empty: bool = False,
 ) -> dict[str, Verification | None]:
     """Every tag, with None for those that have no acceptable evidence."""
     store = open_store(repository)
     tags = [tag for tag in store.tags() if not is_attachment_tag(tag)]
-    if not tags:
+    if not (tags or may_be_empty):
         raise InputError(f"{repository} has no tags.")
     # A layout waits for nothing, so threads would only contend there.
     workers = TRANSFERS if repository.transport == "registry" else 1
