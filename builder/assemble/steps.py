@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from builder.assemble.efa import PLUGIN_FOLDER, efa_commands
 from builder.assemble.settings import image_env, image_labels
+from builder.matrix import apt
 from builder.matrix.project.model import PROJECT_FOLDER, Project
 from builder.matrix.recipe import Recipe
 from builder.resources import script_commands
@@ -174,10 +175,17 @@ def workshop_steps(recipe: Recipe, base: LockedBase, environment: BuildEnvironme
     ]
 
 
-def system_commands(recipe: Recipe, base: LockedBase) -> list[str]:
-    settings = f"PYTHON={recipe.python} PACKAGES={shlex.quote(' '.join(sorted(set(recipe.apt))))}"
-    trust = script_commands("trust.sh") if recipe.system_files else []
-    return [*trust, *efa_commands(recipe, base), settings, *script_commands("debian.sh")]
+def system_commands(recipe: Recipe, base: LockedBase, *, upgrade: bool = True) -> list[str]:
+    checks = [shlex.join(["at_least", *least]) for least in apt.least_versions(recipe.apt)]
+    return [
+        *(script_commands("trust.sh") if recipe.system_files else ()),
+        *efa_commands(recipe, base),
+        f"PYTHON={recipe.python} PACKAGES={shlex.quote(' '.join(apt.to_install(recipe.apt)))}",
+        *script_commands("debian.sh"),
+        *(script_commands("upgrade.sh") if upgrade else ()),
+        *([*script_commands("at_least.sh"), *checks] if checks else ()),
+        *script_commands("finish.sh"),
+    ]
 
 
 def _install(recipe: Recipe, wheels: Installed, sources: Sequence[LockedSource]) -> InstallPackages:

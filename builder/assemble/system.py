@@ -1,4 +1,4 @@
-"""The system image: the base, cleared of cuda-compat, plus Python, a compiler and the user's apt packages."""
+"""The system image: the base, up to date and without cuda-compat, plus Python, a compiler and the apt packages."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +10,7 @@ from builder.assemble.steps import system_commands, system_steps
 from builder.assemble.workbench import Workbench
 from builder.cache import Memo
 from builder.documents import Document
-from builder.errors import EnvironmentFault
+from builder.errors import EnvironmentFault, InputError
 from builder.hashing import fingerprint
 from builder.matrix.recipe import Recipe, Stage
 from builder.network import is_offline
@@ -37,7 +37,9 @@ def system_key(recipe: Recipe, pin: LockedBase) -> str:
     files = [OwnFiles(recipe.folder, "system_files", recipe.system_files).fingerprint] if recipe.system_files else []
     others = recipe.settings(Stage.SYSTEM, besides=_SPELLED_OUT).items()
     base = pin.digest or recipe.base
-    return fingerprint(base, recipe.arch, system_commands(recipe, pin), recipe.run, *files, *others)
+    # The upgrade only decides how new the packages are, and the key no more tells that than it tells the date.
+    commands = system_commands(recipe, pin, upgrade=False)
+    return fingerprint(base, recipe.arch, commands, recipe.run, *files, *others)
 
 
 def system_image(
@@ -87,6 +89,8 @@ def _record_path(workspace: Workspace, recipe: Recipe, base: LockedBase) -> Path
 
 
 def _build(bench: Workbench, refresh: bool) -> Image:
+    if is_offline() and refresh:
+        raise InputError("--refresh-system needs today's apt packages, and this run is offline.")
     if is_offline():
         raise EnvironmentFault(f"This run is offline, and the cache lacks the system layer of {bench.recipe.name}.")
     # An engine that cannot do the work is reported before a base is downloaded for it.

@@ -3,7 +3,15 @@ from pathlib import Path
 import click
 
 from builder.build import Builder
-from builder.cli.options import file_option, json_option, locked_option, offline_option, only_option, required_matrix
+from builder.cli.options import (
+    file_option,
+    json_option,
+    locked_option,
+    offline_option,
+    only_option,
+    refresh_option,
+    required_matrix,
+)
 from builder.cli.output import print_json, print_table
 from builder.engine.choice import open_engine
 from builder.oci.reference import parse_reference
@@ -16,7 +24,7 @@ from builder.progress import human_size
 @only_option
 @click.option("--output", metavar="IMAGE", help="Also copy the one selected cell there, untested.")
 @click.option("--stage", is_flag=True, help="Also copy each cell to the staging repository.")
-@click.option("--refresh-system", is_flag=True, help="Make the system layer again, with today's apt packages.")
+@refresh_option
 @click.option("--system-only", is_flag=True, help="Make only the system images, for other machines to build on.")
 @locked_option
 @offline_option

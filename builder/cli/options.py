@@ -20,6 +20,9 @@ arch_option = click.option(
     "--arch", type=click.Choice(["amd64", "arm64"]), help="The platform to take from a multi-platform IMAGE."
 )
 locked_option = click.option("--locked", is_flag=True, help="Refuse a missing or stale lock instead of updating it.")
+refresh_option = click.option(
+    "--refresh-system", is_flag=True, help="Make the system layer again, with today's updates to the base and to apt."
+)
 cpu_option = click.option("--cpu", is_flag=True, help="Test without a GPU. That earns only tags ending in -cpu-tested.")
 gpus_option = click.option(
     "--gpus", default="all", show_default=True, help="The GPUs, as `docker run --gpus` takes them."

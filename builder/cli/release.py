@@ -29,6 +29,7 @@ from builder.runners.request import Request
 @options.repository_option
 @options.narrowing_option
 @options.locked_option
+@options.refresh_option
 @options.retest_option
 @options.json_option
 def command(
@@ -40,6 +41,7 @@ def command(
     repository: str | None,
     allow_narrowing: bool,
     locked: bool,
+    refresh_system: bool,
     retest: bool,
     as_json: bool,
 ) -> int:
@@ -48,7 +50,7 @@ def command(
     publisher = Publisher(matrix, options.destination(matrix, repository), cpu, allow_narrowing=allow_narrowing)
     request = Request(matrix.config.selftest, cpu, gpus=gpus, cdi_devices=cdi)
     with open_engine() as engine:
-        releaser = Releaser(Builder(matrix, engine, locked), publisher, request, retest)
+        releaser = Releaser(Builder(matrix, engine, locked, refresh_system=refresh_system), publisher, request, retest)
         outcomes = for_each(matrix.cells, releaser.release)
     if as_json:
         print_json(images=[_json(*item) for item in outcomes.results.items()], errors=outcomes.errors_as_json())

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, StrictBool, model_validator
 
 from builder.documents import Migrations
 from builder.errors import did_you_mean
+from builder.matrix.apt import AptPackage
 from builder.matrix.schedulers import LITERAL, KubernetesSection, SlurmSection, Variable, shaped
 from builder.rules.findings import catalogue
 from builder.rules.spellings import (
@@ -40,9 +41,6 @@ def _known_rule(rule: str) -> str:
 
 Name = Annotated[
     Text, shaped(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}", "a name of up to 40 letters, digits, '_', '.' and '-'")
-]
-AptPackage = Annotated[
-    Text, shaped(r"[a-z0-9][a-z0-9+.-]+(:[a-z0-9]+)?(=[A-Za-z0-9.+:~*-]+)?", "an apt package or PACKAGE=VERSION")
 ]
 PackageName = Annotated[
     Text, shaped(r"[A-Za-z0-9][A-Za-z0-9_.-]*", "the name of a package"), AfterValidator(canonicalize_name)
@@ -87,7 +85,7 @@ class ImageSection(Section):
     arch: Arch = "amd64"
     """The CPU architecture. The engine must be of the same one."""
     apt: OneOrMore[AptPackage] = ()
-    """System packages."""
+    """System packages, each NAME, NAME=VERSION or NAME>=VERSION."""
     packages: OneOrMore[Text] = ()
     """Python requirements, as pip takes them: names, addresses of wheels, paths and git revisions."""
     requirements: OneOrMore[Text] = ()

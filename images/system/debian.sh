@@ -10,7 +10,3 @@ apt-get install --simulate -qq $FROM_APT >/dev/null 2>&1 || { echo "The base has
 apt-get install --simulate -qq $PACKAGES >/dev/null || { echo "apt cannot install: $PACKAGES" >&2; exit 64; }
 # Triton and torch.compile call a compiler at run time.
 apt-get install -y -qq --no-install-recommends ca-certificates gcc g++ libc6-dev $FROM_APT $PACKAGES
-"python$PYTHON" -m venv --without-pip /opt/venv
-apt-get clean
-find /var/lib/apt/lists /var/log -type f -delete
-rm -f /var/cache/ldconfig/aux-cache /var/cache/debconf/config.dat-old /var/cache/debconf/templates.dat-old /var/lib/dpkg/status-old

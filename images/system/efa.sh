@@ -1,4 +1,4 @@
-# libfabric, Open MPI and NCCL's plugin, from AWS's installer. It runs before debian.sh, which clears up after apt.
+# libfabric, Open MPI and NCCL's plugin, from AWS's installer. It runs before finish.sh, which clears up after apt.
 # EFA_ARCHIVE, its EFA_SHA256 and the EFA_FLAGS of its version come from the lock. One command a line.
 set -euf
 echo "$EFA_SHA256  $EFA_ARCHIVE" | sha256sum --check --quiet

@@ -76,6 +76,7 @@ def test_blocks_are_products_that_add_up_and_inherit(tmp_path):
         ('[image]\nbase = "bootstrap:bookwurm"\n' + BLOCK, "image.base: 'bookwurm' is not a suite"),
         ('[image]\nbase = "ubuntu:24.04"\n' + BLOCK, "image.python: say which Python"),
         ('[image]\napt = ["git; reboot"]', "image.apt: 'git; reboot' is not an apt package"),
+        ('[image]\napt = ["openssl>3"]', "is not an apt package, PACKAGE=VERSION or PACKAGE>=VERSION"),
         ('[image]\nenv = {A = "1\\nRUN reboot"}', "is not one line of text"),
         (BLOCK + 'packages = ["numpy=1"]', "matrix[1].packages: 'numpy=1' is not a requirement"),
         (BLOCK + BLOCK + 'apt = ["vim"]', "Tell them apart with a suffix"),

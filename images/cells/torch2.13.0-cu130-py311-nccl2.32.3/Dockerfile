@@ -16,6 +16,13 @@ RUN PYTHON=3.11 PACKAGES=git; \
     apt-get install --simulate -qq $FROM_APT >/dev/null 2>&1 || { echo "The base has no Python $PYTHON. Change python or base." >&2; exit 64; }; \
     apt-get install --simulate -qq $PACKAGES >/dev/null || { echo "apt cannot install: $PACKAGES" >&2; exit 64; }; \
     apt-get install -y -qq --no-install-recommends ca-certificates gcc g++ libc6-dev $FROM_APT $PACKAGES; \
+    STAYING="$(dpkg-query -W -f '${Package} ${source:Package} ${Maintainer}\n' | grep -i nvidia | cut -d' ' -f1) $(printf '%s\n' $PACKAGES | sed -n 's/=.*//p')"; \
+    [ ! -d /opt/amazon/efa ] || STAYING="$STAYING src:rdma-core"; \
+    printf 'Package: %s\nPin: version *\nPin-Priority: -1\n\n' '/^(lib)?(cuda|cudnn|nccl)|nvidia/' $STAYING >/tmp/preferences; \
+    printf 'Package: *\nPin: release o=NVIDIA\nPin-Priority: -1\n\n' >>/tmp/preferences; \
+    [ ! -f /etc/apt/preferences ] || cat /etc/apt/preferences >>/tmp/preferences; \
+    apt-get upgrade -y -qq --with-new-pkgs --no-install-recommends -o Dir::Etc::Preferences=/tmp/preferences -o APT::Get::Always-Include-Phased-Updates=true -o Dpkg::Options::=--force-confold; \
+    rm /tmp/preferences; \
     "python$PYTHON" -m venv --without-pip /opt/venv; \
     apt-get clean; \
     find /var/lib/apt/lists /var/log -type f -delete; \
