@@ -29,6 +29,13 @@ def test_it_passes_from_lock_to_tags(cli, checkout, real_cell):
     cli("run", published, "--", "sh", "-c", script)
 
 
+@pytest.mark.real
+def test_at_most_a_fifth_of_it_lies_above_a_patch(real_cell, system):
+    image = real_cell.image
+    from_the_base_up = image.layers[image.layers.index(system.image.layers[0]) :]
+    assert sum(layer.blob.size for layer in from_the_base_up) < image.size / 5
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an NVIDIA GPU")
 def test_it_earns_its_tags_on_this_machines_gpus(cli, checkout):

@@ -13,6 +13,7 @@ from builder.assemble.compat import compat_files
 from builder.assemble.efa import ARCHIVE, intact_installer
 from builder.assemble.files import OwnFiles
 from builder.assemble.links import link_layer
+from builder.assemble.order import why_not_under, without_idle_marks
 from builder.assemble.project_layers import ProjectWheel, project_layers
 from builder.assemble.wheel_layers import wheel_layers
 from builder.assemble.workbench import Workbench
@@ -34,6 +35,7 @@ from builder.wheels.venv import INTERPRETER, VENV, Venv
 _CREATED = "2000-01-01T00:00:00Z"
 # The system scripts exit with this code for a mistake in matrix.toml.
 _WRONG_SETTING = 64
+_MADE_BY = "build-images: "
 
 
 class WheelMaker(Protocol):
@@ -94,8 +96,12 @@ class Assembler:
         return make_image(LocalStore(), self._config, self._layers)
 
     def _add(self, title: str, layer: Layer) -> None:
-        self._config = self._config.with_history(f"build-images: {title}")
+        self._config = self._config.with_history(_MADE_BY + title)
         self._layers.append(layer)
+
+    def _put_under(self, title: str, layer: Layer) -> None:
+        self._config = self._config.with_earlier_history(_MADE_BY + title)
+        self._layers.insert(0, layer)
 
     def _set_env(self, env: Mapping[str, str]) -> None:
         self._config = self._config.with_env({**self._config.env, **env})
@@ -122,15 +128,22 @@ class Assembler:
                 output = redact("\n".join((ending.stderr or ending.stdout).splitlines()[-15:]))
                 error = InputError if ending.exit_code == _WRONG_SETTING else EnvironmentFault
                 raise error(f"The system layer on {recipe.base} failed with exit code {ending.exit_code}:\n{output}")
-        self._add(f"Python {recipe.python} and system packages", layer)
+        self._add(f"Python {recipe.python} and system packages", without_idle_marks(layer, self._image()))
 
     def _install_packages(self, step: steps.InstallPackages) -> None:
         built = map(self._maker.from_source, step.sources) if self._maker else ()
         installed = Installed.of([*step.wheels.wheels, *built])
+        system = self._image()
         with ExitStack() as cleanup:
-            compiler = Compiler(self._bench, self._image(), cleanup)
-            for title, layer in wheel_layers(installed, step, self._bench, compiler, self._on_layer):
-                self._add(title, layer)
+            compiler = Compiler(self._bench, system, cleanup)
+            lowest, others = wheel_layers(installed, step, self._bench, compiler, self._on_layer)
+        if lowest and (reason := why_not_under(system, [layer for _, layer in lowest])):
+            progress.say(f"CUDA and torch lie above the OS, so nodes pull them again after a patch: {reason}")
+            lowest, others = [], [*lowest, *others]
+        for title, layer in reversed(lowest):
+            self._put_under(title, layer)
+        for title, layer in others:
+            self._add(title, layer)
 
     def _install_project(self, step: steps.InstallProject) -> None:
         assert self._maker

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from builder import progress
 from builder.assemble.bytecode import Compiler, source_batches
@@ -41,6 +41,14 @@ _ABOVE_TORCH = (Tier.NCCL, Tier.PACKAGES)
 _MAX_WORKERS = 16
 
 
+class WheelLayers(NamedTuple):
+    """Each layer comes with a title, and the lowest is first."""
+
+    # These hold CUDA, cuDNN, Triton and torch. They depend on no system image, so they can lie under one.
+    up_to_torch: list[tuple[str, Layer]]
+    others: list[tuple[str, Layer]]
+
+
 @dataclass(frozen=True, eq=False)
 class _Plan:
     title: str
@@ -53,6 +61,10 @@ class _Plan:
     def size(self) -> int:
         return sum(wheel.size for wheel in self.wheels) if self.kind == "wheels" else 0
 
+    @property
+    def is_up_to_torch(self) -> bool:
+        return self.kind == "wheels" and tier_of(self.wheels[0]) in _UP_TO_TORCH
+
     def memo(self, omitted: Sequence[str]) -> LayerMemo:
         return LayerMemo("layers", LAYER_FORMAT, *self.inputs, *omitted)
 
@@ -63,8 +75,8 @@ def wheel_layers(
     bench: Workbench,
     compiler: Compiler,
     on_layer: Callable[[Layer], None],
-) -> list[tuple[str, Layer]]:
-    """Each layer with a title, lowest first. `on_layer` hears of each new one as soon as it exists."""
+) -> WheelLayers:
+    """`on_layer` hears of each new layer as soon as it exists."""
     venv, globs = Venv(bench.recipe.python), step.omission.globs
     plans = list(_plans(installed, step, venv, compiler))
     layers = {plan: layer for plan in plans if (layer := plan.memo(globs).get())}
@@ -87,7 +99,10 @@ def wheel_layers(
         ):
             layers |= _Maker(installed, step, wheels, compiler, pool, on_layer, advance).make_all(todo)
         checked.set(True)
-    return [(plan.title, layers[plan]) for plan in plans]
+    return WheelLayers(
+        up_to_torch=[(plan.title, layers[plan]) for plan in plans if plan.is_up_to_torch],
+        others=[(plan.title, layers[plan]) for plan in plans if not plan.is_up_to_torch],
+    )
 
 
 def _plans(installed: Installed, step: InstallPackages, venv: Venv, compiler: Compiler) -> Iterator[_Plan]:

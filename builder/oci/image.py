@@ -72,6 +72,10 @@ class ImageConfig(_ConfigRecord):
         """The same config with one more history entry for each new layer."""
         return self.model_copy(update={"history": (*self.history, *({"created_by": step} for step in steps))})
 
+    def with_earlier_history(self, step: str) -> "ImageConfig":
+        """The same config with a history entry for a new layer under all others."""
+        return self.model_copy(update={"history": ({"created_by": step}, *self.history)})
+
 
 @dataclass(frozen=True)
 class Layer:

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import importlib.metadata
+import random
 import zipfile
 
 from tests.support.libraries import fatbin, library
@@ -92,3 +93,9 @@ def make_torch(folder, version="2.14.1", cuda="13.0", *, nccl="2.30.7", runtime=
 def make_torchvision(folder, version, cuda, requires="torch"):
     text = f"__version__ = '{version.partition('+')[0]}+cu{cuda.replace('.', '')}'\n"
     return make_wheel(folder, "torchvision", version, {"torchvision/version.py": text}, requires=[requires])
+
+
+def make_heavy_torch(folder, system):
+    """A torch that outweighs the base of the system image, as the real one does."""
+    ballast = random.Random(0).randbytes(system.size - system.layers[-1].blob.size + 10**6)
+    return make_torch(folder, files={"torch/ballast": ballast})
