@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from builder.assemble.workbench import Workbench
 from builder.cache import Memo
 from builder.engine.protocol import Invocation, Session
+from builder.errors import EnvironmentFault
 from builder.oci.image import Image
 from builder.oci.layout import LocalStore
 from builder.oci.manifest import Descriptor
@@ -58,6 +59,9 @@ class Compiler:
             sources = f"/sources-{secrets.token_hex(8)}.zip"
             command = [INTERPRETER, "-S", "-c", self._script, sources]
             blob = store.add_blob(self._running().output_of(command, {sources: _zipped(batch)}), "application/zip")
+            # A starved Docker client can miss what a short command prints, and that must not be remembered.
+            if not zipfile.is_zipfile(store.path_of(blob.digest)):
+                raise EnvironmentFault("The engine lost the bytecode that the image compiled. Try again.")
             memo.set(blob.to_json())
         members = ZipArchive(store.path_of(blob.digest)).members
         return [LayerFile(f"/{name}", member) for name, member in members.items()]
