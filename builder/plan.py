@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
+from builder.jobs.images import pulls_from_registry
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
 from builder.matrix.recipe import Stage, recipe_of
@@ -62,10 +63,17 @@ def _entries(matrix: Matrix, nodes: Sequence[tuple[str | None, Node]]) -> Iterat
         verdict = judge(stack, node, tables)
         return verdict, () if verdict.rules_out else tuple(_notes(stack, node, tables))
 
+    against_zstd = {
+        pool.name: (found,)
+        for pool in matrix.pools
+        if pulls_from_registry(pool, pool.settings.launcher) and (found := pool.against_zstd(pool.settings.launcher))
+    }
     for cell in matrix.cells:
         stack, basis = known_stack(matrix, cell)
         for pool, node in nodes:
             verdict, notes = decide(stack, node)
+            if cell.image.compression == "zstd" and pool and not verdict.rules_out:
+                notes += against_zstd.get(pool, ())
             yield Entry(cell, pool, str(node.driver), verdict, basis, notes)
 
 

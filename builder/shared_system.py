@@ -1,7 +1,7 @@
 """The system image under a published cell, which another machine must build on if its images are to inherit.
 
 apt's packages move, so a system layer that is made again is another one. The published repository therefore names the
-system image with a tag. Its layers are the cell's own, so that costs a manifest.
+system image with a tag. Its layers are the cell's own, so unless the cell uses zstd that costs only a manifest.
 """
 
 from builder import progress
@@ -23,7 +23,7 @@ def share_system(matrix: Matrix, cell: Cell, image: Image, repository: Store) ->
     try:
         recipe = recipe_of(cell)
         system = known_system(matrix.workspace, recipe, lock.base)
-        if system and all(layer in image.layers for layer in system.layers):
+        if system and set(system.config.rootfs.diff_ids) <= set(image.config.rootfs.diff_ids):
             copy_image(system, repository, _tag(recipe, lock.base))
     except (EnvironmentFault, InputError) as error:
         progress.warn(f"Other machines cannot build on the system image of {cell.name}: {error}")

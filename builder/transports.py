@@ -7,8 +7,9 @@ from builder.cache import cache_dir, mark_used
 from builder.errors import InputError, did_you_mean
 from builder.files import atomic_writer
 from builder.oci.archive import Archive, archive_chunks
+from builder.oci.deflate import gzip_in_one_pass
 from builder.oci.image import Image, Layer, copy_image, find_image, make_image
-from builder.oci.layer import read_tar, write_layer
+from builder.oci.layer import Gzip, read_tar, write_layer
 from builder.oci.layer_memo import LayerMemo
 from builder.oci.layout import Layout, LocalStore, is_attachment_tag
 from builder.oci.manifest import GZIP_LAYER, DamagedBlob, Descriptor, hex_of
@@ -44,7 +45,7 @@ def open_image(reference: Reference, arch: str = "amd64") -> Image:
     raise InputError(f"There is no image {reference}. {did_you_mean(name, tags) if tags else ''}".strip())
 
 
-def import_image(image: Image) -> Image:
+def import_image(image: Image, compress: Gzip = gzip_in_one_pass) -> Image:
     """The image in the local store. One from an archive gets gzip layers, and so a manifest of its own."""
     store = LocalStore()
     if not isinstance(image.source, Archive):
@@ -52,7 +53,7 @@ def import_image(image: Image) -> Image:
     with progress.task("Import the image", image.size) as advance:
 
         def import_layer(layer: Layer) -> Layer:
-            blob = layer.blob if layer.blob.media_type == GZIP_LAYER else _as_gzip(image, layer, store)
+            blob = layer.blob if layer.blob.media_type == GZIP_LAYER else _as_gzip(image, layer, compress)
             if not store.has_blob(blob):
                 store.put_blob(blob, image.source)
             advance(layer.blob.size)
@@ -80,14 +81,14 @@ def write_image(image: Image, destination: Reference) -> Reference:
     return destination.at(image.digest)
 
 
-def _as_gzip(image: Image, layer: Layer, store: LocalStore) -> Descriptor:
-    def compress() -> Layer:
-        written = write_layer(store, read_tar(image.source, layer.blob))
+def _as_gzip(image: Image, layer: Layer, compress: Gzip) -> Descriptor:
+    def write() -> Layer:
+        written = write_layer(LocalStore(), read_tar(image.source, layer.blob), compress)
         if written.diff_id != layer.diff_id:
             raise DamagedBlob(f"Layer {layer.blob.digest} in {image.source} is not what the image's config says.")
         return written
 
-    return LayerMemo("gzipped-layers", layer.diff_id).get_or_make(compress).blob
+    return LayerMemo("gzipped-layers", layer.diff_id, compress.__name__).get_or_make(write).blob
 
 
 def _from_daemon(name: str) -> Image:

@@ -15,6 +15,7 @@ from builder.matrix.bases import Suite, bootstrap_suite
 from builder.matrix.recipe import Recipe
 from builder.network import is_offline
 from builder.oci import dpkg
+from builder.oci.deflate import gzip_in_parallel
 from builder.oci.image import Image, ImageConfig, Layer, find_image, make_image
 from builder.oci.layer import FILE_TIME, read_tar, tar_members, write_layer
 from builder.oci.layout import LocalStore
@@ -58,6 +59,9 @@ def base_image(recipe: Recipe, pin: LockedBase, *, refresh: bool = False) -> Ima
     reference = recipe.base_reference
     by_digest = pin.digest and reference.transport in ("registry", "oci")
     image = _open(reference.at(str(pin.digest)) if by_digest else reference, recipe.arch)
+    if image.digest != pin.digest and reference.transport not in ("registry", "oci"):
+        # A lock of release 0.1.0 pins the digest that a single core's gzip gives.
+        image = import_image(open_image(reference, recipe.arch))
     if image.digest != pin.digest:
         raise InputError(f"{reference} has changed since it was locked. Run `build-images lock --upgrade`.")
     return import_image(image)
@@ -76,7 +80,7 @@ def stored_image(digest: str | None) -> Image | None:
 def _open(reference: Reference, arch: str) -> Image:
     image = open_image(reference, arch)
     # One from an archive has no manifest to pin until it is imported.
-    return image if reference.transport in ("registry", "oci") else import_image(image)
+    return image if reference.transport in ("registry", "oci") else import_image(image, gzip_in_parallel)
 
 
 def _glibc_of(image: Image, name: str) -> str:

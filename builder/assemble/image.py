@@ -13,6 +13,7 @@ from builder.assemble.workbench import Workbench
 from builder.matrix.project.manifest import PackageManifest
 from builder.oci.image import Image, Layer
 from builder.oci.layout import LocalStore
+from builder.oci.recompress import as_zstd, zstd_layer
 from builder.oci.store import Store
 from builder.parallel import TRANSFERS, thread_pool
 from builder.wheels.environments import BuildEnvironment
@@ -21,8 +22,10 @@ from builder.wheels.lockfile import Lock, LockedSource, LockedWheel
 
 def assemble_image(bench: Workbench, lock: Lock, system: Image, destination: Store | None = None) -> Image:
     """The cell's image, in the local store. New layers start for `destination` as soon as they exist."""
-    with _sending(destination) as send:
-        return Assembler(bench, system, _Maker(Workshop(bench), lock), send).carry_out(image_steps(bench.recipe, lock))
+    is_zstd = bench.recipe.compression == "zstd"
+    with _sending(destination, is_zstd) as send:
+        image = Assembler(bench, system, _Maker(Workshop(bench), lock), send).carry_out(image_steps(bench.recipe, lock))
+        return as_zstd(image) if is_zstd else image
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,9 @@ class _Maker:
 
 
 @contextmanager
-def _sending(destination: Store | None) -> Iterator[Callable[[Layer], None]]:
+def _sending(destination: Store | None, is_zstd: bool) -> Iterator[Callable[[Layer], None]]:
     def send(layer: Layer) -> None:
+        layer = zstd_layer(layer) if is_zstd else layer
         if destination and not destination.has_blob(layer.blob):
             destination.put_blob(layer.blob, LocalStore())
 

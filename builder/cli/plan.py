@@ -114,6 +114,7 @@ def _print(matrix: Matrix, plan: Plan) -> None:
 def _advice(matrix: Matrix, plan: Plan) -> list[str]:
     lines = [f"No cell serves {pool or 'a node'} on driver {driver}." for pool, driver in plan.unserved()]
     needing = dict.fromkeys(entry.pool for entry in plan.entries if entry.verdict.outcome == "needs-compat")
+    lines += dict.fromkeys(note.fix for entry in plan.entries for note in entry.notes if note.rule == "image-pull")
     return lines + [
         f"To get -compat cells for {pool}, set compat = true under [pools.{pool}]."
         for pool in needing

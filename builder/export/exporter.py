@@ -18,6 +18,7 @@ from builder.matrix.pools import Pool
 from builder.matrix.schedulers import Compression
 from builder.oci.archive import archive_chunks
 from builder.oci.image import Image
+from builder.oci.recompress import without_zstd
 from builder.workspace import Workspace
 
 # A younger half-written file may be the work of another machine.
@@ -38,7 +39,9 @@ def export_settings(
     if format is None:
         raise InputError("Say what to write, with --format or --pool.")
     if format == "docker-archive" and compression:
-        raise InputError("--compression is for sqsh and sif. An archive holds the layers as they are.")
+        raise InputError(
+            "--compression is for sqsh and sif. An archive holds the image's layers, with gzip in place of zstd."
+        )
     if pool and format != "docker-archive":
         return format, folder or shared_folder(workspace, pool), compression or pool.settings.slurm.compression
     return format, folder or Path(), compression
@@ -64,7 +67,7 @@ def export_image(
                 write_sif(image, partial, compression)
             else:
                 with partial.open("wb") as file:
-                    file.writelines(archive_chunks(image, f"build-images:sha256-{image.descriptor.hex}"))
+                    file.writelines(archive_chunks(without_zstd(image), f"build-images:sha256-{image.descriptor.hex}"))
 
         return write_exported(path, image.digest, format, compression, write)
 

@@ -10,6 +10,7 @@ from builder.errors import EnvironmentFault
 from builder.matrix.schedulers import Compression
 from builder.oci.image import Image, copy_image
 from builder.oci.layout import Layout
+from builder.oci.recompress import without_zstd
 
 
 def write_sif(image: Image, path: Path, compression: Compression | None) -> None:
@@ -17,7 +18,7 @@ def write_sif(image: Image, path: Path, compression: Compression | None) -> None
         raise EnvironmentFault("A .sif needs Apptainer, and apptainer is not on PATH.")
     with scratch_folder() as scratch:
         # Apptainer is given checked bytes, and needs neither the registry's login nor its certificate.
-        copy_image(image, Layout(scratch / "layout"), "image")
+        copy_image(without_zstd(image), Layout(scratch / "layout"), "image")
         options = [f"--mksquashfs-args=-comp {compression}"] if compression else []
         done = subprocess.run(
             ["apptainer", "build", "--disable-cache", *options, path.absolute(), "oci:layout"],

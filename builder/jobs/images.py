@@ -10,6 +10,7 @@ from builder.matrix.pools import Pool
 from builder.matrix.schedulers import SchedulerSection
 from builder.oci.image import Image
 from builder.oci.manifest import Digest, hex_of
+from builder.oci.recompress import has_zstd
 from builder.oci.reference import DOCKER_HUB, Reference
 from builder.rules.spellings import Launcher, Sha256
 from builder.workspace import Workspace
@@ -73,7 +74,7 @@ def scheduler_of(pool: Pool, launcher: Launcher) -> SchedulerSection:
 
 
 def pulls_from_registry(pool: Pool, launcher: Launcher) -> bool:
-    return launcher == "kubernetes" or (launcher == "enroot" and pool.settings.slurm.pull)
+    return pool.settings.slurm.pull if launcher == "enroot" else launcher != "apptainer"
 
 
 def name_for_nodes(image: Image, home: Reference | None, pool: Pool, launcher: Launcher) -> str | None:
@@ -83,12 +84,12 @@ def name_for_nodes(image: Image, home: Reference | None, pool: Pool, launcher: L
         repository = home.location
     if repository is None:
         return None
+    if has_zstd(image) and (found := pool.against_zstd(launcher)) and found.severity == "error":
+        raise InputError(f"{found.message} {found.fix}")
     return _for_enroot(repository, image) if launcher == "enroot" else f"{repository}@{image.digest}"
 
 
 def _for_enroot(repository: str, image: Image) -> str:
     """In the one spelling that both enroot 3.4.1 and enroot 4 take."""
-    if any(blob.media_type.endswith("zstd") for blob in image.manifest.layers):
-        raise InputError("The image has zstd layers, which enroot 3 cannot import. Use a .sqsh: set pull = false.")
     host, _, name = repository.partition("/")
     return f"{'registry-1.docker.io' if host == DOCKER_HUB else host}#{name}:{image.digest}"

@@ -130,6 +130,8 @@ class ImageSection(Section):
     """The user that containers start as. Default: the base's."""
     workdir: AbsolutePath | None = None
     """The folder that containers start in. Default: the project's, or else the base's."""
+    compression: Literal["gzip", "zstd"] = "gzip"
+    """Of the layers. zstd costs the build one more pass and speeds up every pull, but old launchers lack it."""
     torch_index: Text = "https://download.pytorch.org/whl"
     """Where CUDA variants come from that the default index lacks. /cu128 and the like is appended."""
     efa: Dotted | None = None
@@ -196,6 +198,8 @@ class PoolSection(Section):
     """The driver versions in use; several during a rollout."""
     launcher: Launcher = "docker"
     """What starts containers there."""
+    launcher_version: Dotted | None = None
+    """The version of Docker or enroot, or of containerd under Kubernetes, which decides whether zstd can be pulled."""
     toolkit: Dotted | None = None
     """The version of the NVIDIA Container Toolkit, which decides how cuda-compat is treated."""
     efa: StrictBool = False

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from builder.errors import InputError, did_you_mean
 from builder.hashing import fingerprint
 from builder.matrix.config import PoolSection
+from builder.rules.findings import Finding
 from builder.rules.hardware import Gpu, Node, find_gpu
-from builder.rules.spellings import Arch, Level
+from builder.rules.spellings import Arch, Launcher, Level
 from builder.rules.tables import Tables
 from builder.rules.versions import is_within, major, numbers
+from builder.rules.zstd import zstd_finding
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ class Pool:
         """A hash of how jobs are placed and set up here. It hides values, since evidence is published."""
         tables = (self.settings.kubernetes, self.settings.slurm)
         return fingerprint(*(table.model_dump(mode="json", exclude_defaults=True) for table in tables))[:16]
+
+    def against_zstd(self, launcher: Launcher) -> Finding | None:
+        """What stands against a pull of zstd layers by that launcher, on these nodes."""
+        version = self.settings.launcher_version if launcher == self.settings.launcher else None
+        return zstd_finding(self.name, launcher, version)
 
     def node(self, driver: str) -> Node:
         settings = self.settings

@@ -130,6 +130,8 @@ class Recipe:
     labels: Mapping[str, str] = _invalidates(Stage.IMAGE)
     user: str | None = _invalidates(Stage.IMAGE)
     workdir: str | None = _invalidates(Stage.IMAGE)
+    # gzip counts as unset, so that naming the default leaves a candidate fresh.
+    compression: Literal["gzip", "zstd"] = _invalidates(Stage.IMAGE, lambda name: None if name == "gzip" else name)
 
     @classmethod
     def names_for(cls, stage: Stage) -> list[str]:

@@ -4,23 +4,25 @@ import gzip
 import hashlib
 import io
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 import zstandard
 from zlib_ng import gzip_ng, zlib_ng
 
 from builder.files import CHUNK_SIZE, as_stream
+from builder.oci.deflate import gzip_in_parallel
 from builder.oci.image import Layer
 from builder.oci.layout import Layout
 from builder.oci.manifest import GZIP_LAYER, PLAIN_LAYER, ZSTD_LAYER, DamagedBlob, Descriptor
 from builder.oci.store import BlobSource
 
+Gzip = Callable[[Iterable[bytes]], Iterable[bytes]]
+
 END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
 # Not zero, because zip, and so `pip wheel`, cannot store a date before 1980.
 FILE_TIME = 946684800
 
-_GZIP_WINDOW = 31
 # PAX and GNU headers that carry long names, and that tarfile reads into memory.
 _EXTENDED_HEADERS = (b"x", b"X", b"g", b"L", b"K")
 _HEADER_ERRORS: tuple[Any, ...] = (
@@ -62,17 +64,15 @@ def _decompressor(packed: io.BufferedReader) -> IO[bytes] | io.BufferedIOBase:
     return packed
 
 
-def write_layer(store: Layout, tar: Iterable[bytes], level: int = 6) -> Layer:
+def write_layer(store: Layout, tar: Iterable[bytes], compress: Gzip = gzip_in_parallel) -> Layer:
     diff_id = hashlib.sha256()
 
-    def compressed() -> Iterator[bytes]:
-        compressor = zlib_ng.compressobj(level, wbits=_GZIP_WINDOW)
+    def hashed() -> Iterator[bytes]:
         for chunk in tar:
             diff_id.update(chunk)
-            yield compressor.compress(chunk)
-        yield compressor.flush()
+            yield chunk
 
-    blob = store.add_blob(compressed(), GZIP_LAYER)
+    blob = store.add_blob(compress(hashed()), GZIP_LAYER)
     return Layer(blob, f"sha256:{diff_id.hexdigest()}")
 
 

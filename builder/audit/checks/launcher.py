@@ -9,6 +9,7 @@ from builder.audit.simulation import Simulation
 from builder.loader.contents import text_of
 from builder.oci.filesystem import OPAQUE
 from builder.oci.manifest import DOCKER_MANIFEST
+from builder.oci.recompress import has_zstd
 from builder.rules.findings import Finding, finding
 
 _ENROOT_CAPABILITIES = ("compute", "compat32", "display", "graphics", "utility", "video")
@@ -58,7 +59,7 @@ def _capabilities(inventory: Inventory) -> list[str]:
 
 def _check_enroot_format(inventory: Inventory) -> Iterator[Finding]:
     manifest = inventory.image.manifest
-    if any("zstd" in blob.media_type for blob in manifest.layers):
+    if has_zstd(inventory.image):
         yield finding("enroot-import", "The image has zstd layers, which need enroot 4.0.0.", severity="warning")
     elif manifest.media_type != DOCKER_MANIFEST:
         yield finding("enroot-import", "The image has an OCI manifest, which needs enroot 3.4.1.", severity="info")

@@ -12,6 +12,8 @@ from builder.files import atomic_writer
 from builder.oci.archive import archive_chunks
 from builder.oci.image import Image
 from builder.oci.manifest import hex_of
+from builder.oci.recompress import without_zstd
+from builder.rules.zstd import reads_zstd
 
 # Naming our images keeps `docker image prune` off them, and lets `docker images build-images` list them.
 REPOSITORY = "build-images"
@@ -20,6 +22,7 @@ REPOSITORY = "build-images"
 def load_image(engine: DockerConnection, image: Image, name: str | None = None) -> str:
     """The engine's ID for exactly this image, after sending it the layers that it lacks."""
     if (image_id := _find(engine, image)) is None:
+        image = image if reads_zstd("docker", engine.api.version()["Version"]) else without_zstd(image)
         held = _leading_layers_held(engine, image)
         try:
             _send(engine, image, held)
