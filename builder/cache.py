@@ -7,10 +7,12 @@ import json
 import math
 import os
 import secrets
+import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
@@ -97,3 +99,56 @@ class Memo:
     def computing(self) -> AbstractContextManager[None]:
         """Held while computing the value, so that two runs sharing the cache do the work once."""
         return exclusive(self._path.with_suffix(".lock"))
+
+
+@dataclass(frozen=True)
+class CachedFolder:
+    """A folder of the cache that is whole or absent. Its other methods are for whoever is `holding` it."""
+
+    path: Path
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """Keeps out other runs and `clean`."""
+        with exclusive(self.path.with_suffix(".lock")):
+            yield
+
+    @contextmanager
+    def drafting(self) -> Iterator[Path]:
+        """An empty folder, which takes this one's place if the block ends well."""
+        self.discard()
+        self._draft.mkdir()
+        mark_used(self._draft)
+        try:
+            yield self._draft
+            self.adopt(self._draft)
+        finally:
+            shutil.rmtree(self._draft, ignore_errors=True)
+
+    def adopt(self, folder: Path) -> None:
+        mark_used(folder)
+        folder.rename(self.path)
+
+    def discard(self) -> None:
+        """It also removes the draft that a killed run left."""
+        shutil.rmtree(self._draft, ignore_errors=True)
+        with suppress(FileNotFoundError):
+            self.path.rename(self._draft)
+        shutil.rmtree(self._draft, ignore_errors=True)
+
+    def discard_unless_used_since(self, start: Callable[[], float]) -> bool:
+        """This one takes the hold itself, and asks for the time only once it has it."""
+        with self.holding(), suppress(FileNotFoundError):
+            if start() <= self.path.stat().st_mtime:
+                return False
+            self.discard()
+        return True
+
+    @property
+    def _draft(self) -> Path:
+        return cache_dir() / f"{PARTIAL_PREFIX}{self.path.name}"
+
+
+def cached_folders(home: Path) -> list[CachedFolder]:
+    """Only folders that are named by a hash count, so that a cache pointed at the wrong place costs no files."""
+    return [CachedFolder(path) for path in home.glob("[0-9a-f]" * 64)]

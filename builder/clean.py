@@ -10,15 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from builder import progress
-from builder.cache import cache_dir, oldest_running_start
+from builder.cache import CachedFolder, cache_dir, cached_folders, oldest_running_start
 from builder.engine.docker.private import discard_private_images, private_home
 from builder.engine.protocol import Engine
+from builder.engine.sandbox.merging import roots_home
 from builder.errors import BuildImagesError
 from builder.evidence.candidates import Candidate, candidate_files, known_workspaces
 from builder.files import PARTIAL_PREFIX
 from builder.oci.image import find_image
 from builder.oci.layout import Layout, LocalStore
 from builder.oci.reference import parse_reference
+from builder.oci.unpacked import unpacked_home
 from builder.workspace import Workspace
 
 # Named, so that a cache pointed at some other folder by mistake costs none of its files.
@@ -32,6 +34,8 @@ class Trimmed:
     # So many of the remaining bytes belong to candidates, which these projects have.
     in_candidates: int = 0
     projects: tuple[Path, ...] = ()
+    # So many of the remaining bytes are the sandbox's unpacked layers.
+    unpacked: int = 0
 
 
 @dataclass(frozen=True, order=True)
@@ -53,8 +57,14 @@ def trim_cache(max_bytes: int, workspaces: Sequence[Workspace] = ()) -> Trimmed:
         is_leftover = entry.path.name.startswith(PARTIAL_PREFIX)
         if (is_leftover or remaining > max_bytes) and _remove(entry.path, spared_since):
             remaining -= entry.size
+    if any(entry.path.parent == unpacked_home() and not entry.path.exists() for entry in entries):
+        # A layer's files leave the disk only with the last root that links to them.
+        roots = [entry for entry in entries if entry.path.parent == roots_home() and entry.path.exists()]
+        remaining -= sum(root.size for root in roots if _remove(root.path, spared_since))
     in_candidates = sum(entry.size for entry in entries if entry.path in spared)
-    return Trimmed(total - remaining, remaining, in_candidates, tuple(folder for folder in held if held[folder]))
+    unpacked = sum(entry.size for entry in entries if entry.path.parent == unpacked_home() and entry.path.exists())
+    projects = tuple(folder for folder in held if held[folder])
+    return Trimmed(total - remaining, remaining, in_candidates, projects, unpacked)
 
 
 def _candidates_blobs(workspace: Workspace) -> Iterator[Path]:
@@ -86,8 +96,20 @@ def _entries() -> Iterator[_Entry]:
         yield from (entry for entry in _files_in(cache_dir() / name) if entry.path.suffix != ".lock")
     for folder in (cache_dir(), cache_dir() / "store"):
         yield from _leftovers_in(folder)
+    yield from _sandbox_folders()
     if engine_files := list(_files_in(private_home() / "data")):
         yield _Entry(max(engine_files).used, sum(entry.size for entry in engine_files), private_home())
+
+
+def _sandbox_folders() -> Iterator[_Entry]:
+    for layer in cached_folders(unpacked_home()):
+        with suppress(FileNotFoundError):
+            yield _Entry(layer.path.stat().st_mtime, sum(entry.size for entry in _files_in(layer.path)), layer.path)
+    for root in cached_folders(roots_home()):
+        # Its files are its layers' own, so only its folders take room.
+        with suppress(FileNotFoundError):
+            size = sum(Path(parent).stat().st_size for parent, _, _ in os.walk(root.path))
+            yield _Entry(root.path.stat().st_mtime, size, root.path)
 
 
 def _leftovers_in(folder: Path) -> Iterator[_Entry]:
@@ -109,6 +131,8 @@ def _files_in(folder: Path) -> Iterator[_Entry]:
 def _remove(path: Path, spared_since: float) -> bool:
     if path == private_home():
         return discard_private_images()
+    if path.parent in (unpacked_home(), roots_home()):
+        return CachedFolder(path).discard_unless_used_since(lambda: min(spared_since, oldest_running_start()))
     with suppress(FileNotFoundError):
         # Both are read anew for each file, because a build can start while this runs.
         if min(spared_since, oldest_running_start()) <= path.stat().st_mtime:

@@ -17,13 +17,15 @@ from builder.matrix.pools import Pool
 from builder.oci.image import Image
 from builder.outcomes import Outcomes, for_each
 from builder.publish.preparing import prepare_test
-from builder.rules.policy import nodes_for
-from builder.rules.spellings import Launcher
+from builder.rules.policy import nodes_for, usual_test_launcher
+from builder.rules.spellings import LOCAL_LAUNCHERS, Launcher
 from builder.rules.versions import same_driver
 from builder.runners.carried import emit_job
 from builder.runners.cluster import ClusterTest
 from builder.runners.request import Request
 from builder.runners.selftest import Tested, run_selftest
+
+_NAMES: dict[Launcher, str] = {"docker": "Docker", "sandbox": "the sandbox"}
 
 
 @dataclass(frozen=True)
@@ -37,15 +39,20 @@ class Trial:
     cpu: bool = False
     gpus: str = "all"
     cdi_devices: tuple[str, ...] = ()
+    # Naming docker or sandbox keeps the test on this machine, whatever the pool's launcher is.
+    engine: str | None = None
 
 
 def run_trial(matrix: Matrix, image: str | None, trial: Trial) -> Outcomes[Tested]:
     """Test the image that is named, or else every candidate."""
     pool = trial.pool
-    launcher = trial.launcher or (pool.settings.launcher if pool and not pool.settings.accept_docker else "docker")
+    launcher = _asked_launcher(trial) or _usual_launcher(pool)
     request, chosen = _request(matrix, trial, launcher), subjects(matrix, image, pool.arch if pool else None)
-    if launcher == "docker":
-        with open_engine() as engine:
+    if launcher in LOCAL_LAUNCHERS:
+        # Where nobody asked for Docker by name, the sandbox may take its place.
+        with open_engine(launcher if launcher == "sandbox" else trial.launcher or trial.engine) as engine:
+            if pool and engine.launcher == "sandbox" and not (pool.settings.accept_sandbox or trial.cpu):
+                progress.warn(f"{pool.name} does not set accept_sandbox, so this run validates none of its targets.")
             return for_each(chosen, lambda it: run_selftest(matrix, prepare_test(matrix, it), request, engine))
     test = _on_cluster(matrix, launcher, request)
     return for_each(chosen, lambda it: _for(it, matrix, test).run(prepare_test(matrix, it), partial(_export, test)))
@@ -54,10 +61,10 @@ def run_trial(matrix: Matrix, image: str | None, trial: Trial) -> Outcomes[Teste
 def emit_trial(matrix: Matrix, image: str | None, trial: Trial, folder: Path) -> str:
     """Write all that the test needs to a folder that can be carried to the cluster, and return the instructions."""
     pool = trial.pool
-    launcher = trial.launcher or (pool.settings.launcher if pool else "docker")
+    launcher = _asked_launcher(trial) or (pool.settings.launcher if pool else "docker")
     request, chosen = _request(matrix, trial, launcher), subjects(matrix, image, pool.arch if pool else None)
-    if launcher == "docker":
-        raise InputError("--emit-job is for Kubernetes and Slurm, and this test would run under Docker.")
+    if launcher in LOCAL_LAUNCHERS:
+        raise InputError(f"--emit-job is for Kubernetes and Slurm, and this test would run under {_NAMES[launcher]}.")
     test = _on_cluster(matrix, launcher, request)
     if len(chosen) > 1:
         raise InputError(f"--emit-job takes one image, and there are {len(chosen)} candidates. Name one.")
@@ -67,6 +74,19 @@ def emit_trial(matrix: Matrix, image: str | None, trial: Trial, folder: Path) ->
     if not trial.cpu:
         _warn_of_predicted_failures(matrix, test, chosen[0])
     return instructions
+
+
+def _asked_launcher(trial: Trial) -> Launcher | None:
+    engine = next((launcher for launcher in _NAMES if launcher == trial.engine), None)
+    if engine and trial.launcher not in (None, engine):
+        raise InputError(f"--engine {engine} and --launcher {trial.launcher} contradict each other. Give one.")
+    return trial.launcher or engine
+
+
+def _usual_launcher(pool: Pool | None) -> Launcher:
+    if pool is None:
+        return "docker"
+    return usual_test_launcher(pool.settings.launcher, pool.settings.accept_docker, pool.settings.accept_sandbox)
 
 
 def _request(matrix: Matrix, trial: Trial, launcher: Launcher) -> Request:
@@ -79,18 +99,21 @@ def _request(matrix: Matrix, trial: Trial, launcher: Launcher) -> Request:
 
 def _node_count(pool: Pool | None, launcher: Launcher, asked: int | None) -> int:
     needed = nodes_for(pool.level, pool.gpus) if pool else 1
-    if launcher != "docker":
+    if launcher not in LOCAL_LAUNCHERS:
         return asked or needed
+    name = _NAMES[launcher]
     if asked and asked > 1:
-        raise InputError("Docker tests one node. For more, use --launcher with the pool's scheduler.")
+        raise InputError(f"{name.capitalize()} tests one node. For more, use --launcher with the pool's scheduler.")
     if pool and needed > 1:
-        progress.warn(f"{pool.name} requires a test on several nodes, which Docker cannot give. See --launcher.")
+        progress.warn(f"{pool.name} requires a test on several nodes, which {name} cannot give. See --launcher.")
     return 1
 
 
 def _on_cluster(matrix: Matrix, launcher: Launcher, request: Request) -> ClusterTest:
     if request.cdi_devices or request.gpus != "all":
-        raise InputError("--gpus and --cdi are for Docker. A scheduler gives the test all of a node's GPUs.")
+        raise InputError(
+            "--gpus and --cdi are for Docker and the sandbox. A scheduler gives the test all of a node's GPUs."
+        )
     workspace, staging = matrix.workspace, matrix.config.publish.staging
     return ClusterTest(workspace, launcher, request, workspace.repository(staging) if staging else None)
 

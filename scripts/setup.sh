@@ -84,6 +84,7 @@ if command -v apt-get >/dev/null; then
   [ "$(id -u)" = 0 ] || need newuidmap uidmap
 fi
 if [ "$purpose" = test ]; then
+  need bwrap bubblewrap
   need gcc gcc libc6-dev
   need g++ g++
   need curl curl

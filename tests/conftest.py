@@ -26,7 +26,9 @@ _PRISTINE = dict(os.environ)
 def pytest_collection_modifyitems(items):
     """Two workers: one for all that shares the engine or a cluster, and one for the rest."""
     for item in items:
-        shares = "engine" in item.fixturenames or item.path.parent.name == "cluster"
+        shares = (
+            "engine" in item.fixturenames or item.get_closest_marker("engine") or item.path.parent.name == "cluster"
+        )
         item.add_marker(pytest.mark.xdist_group("engine" if shares else "others"))
 
 

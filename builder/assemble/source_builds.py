@@ -32,11 +32,14 @@ from builder.wheels.groups import Tier, tier_of
 from builder.wheels.lockfile import LockedSource, LockedWheel
 from builder.wheels.sources import Metadata, Source
 from builder.wheels.toolchain import FIRST_CUDA_WITH_NVCC_WHEEL, PIP_OPTIONS, build_env, config_options, version_exports
+from builder.wheels.venv import VENV
 
 _DEADLINE_SECONDS = 12 * 3600
 _OUTPUT = "/wheels"
 _UNPACK = "import shutil, sys; shutil.unpack_archive(sys.argv[1], '/source')"
 _DESCRIBE = "/describe.py"
+# source.sh adds links to the toolkit that comes from wheels.
+_GIVEN_LINKS = tuple(f"{VENV}/lib/python*/site-packages/nvidia/cu[0-9]*{folder}" for folder in ("", "/lib"))
 
 
 class _LacksTorch(InputError):
@@ -146,6 +149,7 @@ class Workshop:
                 user="0",
                 files={archive: source.archive.path, _DESCRIBE: system_script("describe.py").encode()},
                 outputs={_OUTPUT: folder},
+                writable=_GIVEN_LINKS,
                 deadline_seconds=_DEADLINE_SECONDS,
             )
             with progress.task(title):

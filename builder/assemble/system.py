@@ -94,6 +94,6 @@ def _build(bench: Workbench, refresh: bool) -> Image:
     if is_offline():
         raise EnvironmentFault(f"This run is offline, and the cache lacks the system layer of {bench.recipe.name}.")
     # An engine that cannot do the work is reported before a base is downloaded for it.
-    bench.native_engine()
+    bench.native_engine().require_layer_making()
     base = base_image(bench.recipe, bench.base, refresh=refresh)
     return Assembler(bench, base).carry_out(system_steps(bench.recipe, bench.base))

@@ -33,6 +33,6 @@ class Workbench:
 def require_arch(engine: Engine, recipe: Recipe) -> None:
     if engine.arch != recipe.arch:
         raise EnvironmentFault(
-            f"{recipe.name} is an {recipe.arch} cell and the Docker engine is {engine.arch}. "
+            f"{recipe.name} is an {recipe.arch} cell and the engine is {engine.arch}. "
             "Build it on a machine of its own architecture, or set arch in matrix.toml."
         )

@@ -40,6 +40,10 @@ def launch(inventory: Inventory, node: Node) -> Launched:
     platform = inventory.platform
     folder = platform.system_folder
     mounts = _node_libraries(inventory, node, folder)
+    if node.launcher == "sandbox":
+        # It runs ldconfig as the toolkit does, but adds no folder to the search and switches no cuda-compat on.
+        configured = ldconfig(inventory.files.with_inodes(mounts), platform)
+        return Launched(_surroundings(inventory, configured.files, inventory.env, configured.cache))
     if not inventory.files.find(LD_CONF):
         mounts |= _conf(LD_CONF, f"include {LD_CONF}.d/*.conf")
     compat = _compat_to_activate(inventory, node)

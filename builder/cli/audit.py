@@ -18,14 +18,14 @@ from builder.errors import did_you_mean
 from builder.evidence.subjects import Subject, subjects
 from builder.judge.standing import Standing
 from builder.rules.hardware import find_gpu
-from builder.rules.spellings import LAUNCHERS, Dotted, Launcher
+from builder.rules.spellings import TEST_LAUNCHERS, Dotted, Launcher
 
 
 def _launcher(text: str) -> Launcher:
     try:
         return TypeAdapter[Launcher](Launcher).validate_python(text)
     except ValidationError:
-        raise ValueError(f"'{text}' is not a launcher. {did_you_mean(text, LAUNCHERS)}") from None
+        raise ValueError(f"'{text}' is not a launcher. {did_you_mean(text, TEST_LAUNCHERS)}") from None
 
 
 def _toolkit(text: str) -> str:
@@ -39,7 +39,7 @@ def _toolkit(text: str) -> str:
 @click.argument("image", required=False)
 @driver_option("The node's driver, such as 550.127.05.")
 @click.option("--gpu", metavar="GPU", help="The node's GPU, such as A10G or sm_86.")
-@click.option("--launcher", metavar="NAME", type=_launcher, help=f"{', '.join(LAUNCHERS)}. [default: docker]")
+@click.option("--launcher", metavar="NAME", type=_launcher, help=f"{', '.join(TEST_LAUNCHERS)}. [default: docker]")
 @click.option("--toolkit", metavar="VERSION", type=_toolkit, help="The node's NVIDIA Container Toolkit.")
 @click.option("--efa", is_flag=True, help="Jobs on the node use EFA.")
 @click.option("--pool", "pools", multiple=True, metavar="NAME", help="Only this pool. Repeatable.")

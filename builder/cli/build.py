@@ -4,6 +4,7 @@ import click
 
 from builder.build import Builder
 from builder.cli.options import (
+    engine_option,
     file_option,
     json_option,
     locked_option,
@@ -26,6 +27,7 @@ from builder.progress import human_size
 @click.option("--stage", is_flag=True, help="Also copy each cell to the staging repository.")
 @refresh_option
 @click.option("--system-only", is_flag=True, help="Make only the system images, for other machines to build on.")
+@engine_option
 @locked_option
 @offline_option
 @json_option
@@ -36,6 +38,7 @@ def command(
     stage: bool,
     refresh_system: bool,
     system_only: bool,
+    engine_name: str | None,
     locked: bool,
     as_json: bool,
 ) -> int:
@@ -46,7 +49,7 @@ def command(
     if output and len(matrix.cells) > 1:
         raise click.UsageError(f"--output takes one cell, and {len(matrix.cells)} are selected. Add --only CELL.")
     destination = parse_reference(output) if output else None
-    with open_engine() as engine:
+    with open_engine(engine_name) as engine:
         builder = Builder(matrix, engine, locked, stage, refresh_system)
         outcomes = for_each(
             matrix.cells, builder.build_system if system_only else lambda cell: builder.build(cell, destination)

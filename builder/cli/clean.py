@@ -27,7 +27,7 @@ def command(max_size: int, docker: bool, as_json: bool) -> int:
     """Trim the cache, least recently used first. Candidates stay, as does what a running build uses."""
     images = 0
     if docker:
-        with open_engine() as engine:
+        with open_engine("docker") as engine:
             images = remove_from_engine(engine)
     trimmed = trim_cache(max_size, [Workspace(DEFAULT_FILE)])
     if as_json:
@@ -37,10 +37,13 @@ def command(max_size: int, docker: bool, as_json: bool) -> int:
             remaining=trimmed.remaining,
             docker_images=images,
             in_candidates=trimmed.in_candidates,
+            unpacked=trimmed.unpacked,
         )
         return 0
     spared = ", because running commands use it" if trimmed.remaining > max(max_size, trimmed.in_candidates) else ""
     print_line(f"Freed {human_size(trimmed.freed)}. {cache_dir()} holds {human_size(trimmed.remaining)}{spared}.")
+    if trimmed.unpacked:
+        print_line(f"The sandbox's unpacked layers are {human_size(trimmed.unpacked)} of that.")
     if trimmed.projects and trimmed.remaining > max_size:
         print_line(
             f"Candidates keep {human_size(trimmed.in_candidates)} of that. To let them go, delete "

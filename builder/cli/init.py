@@ -4,9 +4,9 @@ import click
 
 from builder.cli.options import file_option, json_option
 from builder.cli.output import print_json, print_line, program_name
+from builder.engine.machine import machine_arch
 from builder.errors import InputError
 from builder.matrix.model import DEFAULT_FILE
-from builder.runners.probe import machine_arch
 from builder.starter import Starter
 
 

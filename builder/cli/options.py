@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from builder.engine.protocol import ENGINE_CHOICES
 from builder.errors import InputError
 from builder.matrix.config import Config
 from builder.matrix.model import DEFAULT_FILE, Matrix, load_matrix, matrix_from
@@ -29,6 +30,12 @@ gpus_option = click.option(
 )
 cdi_option = click.option(
     "--cdi", multiple=True, metavar="DEVICE", help="Use a CDI device, such as nvidia.com/gpu=all, instead of --gpus."
+)
+engine_option = click.option(
+    "--engine",
+    "engine_name",
+    type=click.Choice(ENGINE_CHOICES),
+    help="What runs containers here. auto is Docker if you can use it. [default: $BUILD_IMAGES_ENGINE, or auto]",
 )
 repository_option = click.option(
     "--repository", metavar="REPOSITORY", help="Publish there instead of where matrix.toml says."

@@ -26,6 +26,7 @@ from builder.runners.request import Request
 @options.cpu_option
 @options.gpus_option
 @options.cdi_option
+@options.engine_option
 @options.repository_option
 @options.narrowing_option
 @options.locked_option
@@ -38,6 +39,7 @@ def command(
     cpu: bool,
     gpus: str,
     cdi: tuple[str, ...],
+    engine_name: str | None,
     repository: str | None,
     allow_narrowing: bool,
     locked: bool,
@@ -49,7 +51,7 @@ def command(
     matrix = options.required_matrix(file, only)
     publisher = Publisher(matrix, options.destination(matrix, repository), cpu, allow_narrowing=allow_narrowing)
     request = Request(matrix.config.selftest, cpu, gpus=gpus, cdi_devices=cdi)
-    with open_engine() as engine:
+    with open_engine(engine_name) as engine:
         releaser = Releaser(Builder(matrix, engine, locked, refresh_system=refresh_system), publisher, request, retest)
         outcomes = for_each(matrix.cells, releaser.release)
     if as_json:

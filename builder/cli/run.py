@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from builder.cli.options import env_option, file_option, optional_matrix
+from builder.cli.options import engine_option, env_option, file_option, optional_matrix
 from builder.engine.choice import open_engine
 from builder.evidence.subjects import named_subject
 from builder.interactive import interactive_invocation
@@ -15,6 +15,7 @@ from builder.interactive import interactive_invocation
 @click.option("--gpus", metavar="GPUS", help="The GPUs, as `docker run --gpus` takes them. [default: none]")
 @click.option("-v", "--volume", "volumes", multiple=True, metavar="HOST:CONTAINER", help="Mount a folder. Repeatable.")
 @env_option
+@engine_option
 @click.option("--user", metavar="USER", help="[default: you, if a folder is mounted for writing; else the image's]")
 def command(
     image: str,
@@ -23,6 +24,7 @@ def command(
     gpus: str | None,
     volumes: tuple[str, ...],
     env: dict[str, str],
+    engine_name: str | None,
     user: str | None,
 ) -> int:
     """Run COMMAND, or a shell, in IMAGE, and exit with its code.
@@ -31,5 +33,5 @@ def command(
     """
     subject = named_subject(optional_matrix(file), image)
     invocation = interactive_invocation(arguments, env, volumes, gpus, user)
-    with open_engine() as engine:
+    with open_engine(engine_name) as engine:
         return engine.run_attached(subject.image, invocation)

@@ -6,7 +6,7 @@ from builder.cli import options
 from builder.cli.output import print_json, print_line
 from builder.cli.results import print_tested, tested_json
 from builder.outcomes import Outcomes
-from builder.rules.spellings import LAUNCHERS, Launcher
+from builder.rules.spellings import TEST_LAUNCHERS, Launcher
 from builder.runners.carried import collect_job
 from builder.runners.selftest import Tested
 from builder.testing import Trial, emit_trial, run_trial
@@ -22,8 +22,8 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 @options.driver_option("With --pool: the driver or branch of the nodes to test on.")
 @click.option(
     "--launcher",
-    type=click.Choice(LAUNCHERS),
-    help="With --pool: start containers with this. [default: the pool's, or docker if it accepts that]",
+    type=click.Choice(TEST_LAUNCHERS),
+    help="With --pool: start containers with this. [default: the pool's, or an engine that it accepts]",
 )
 @click.option("--nodes", type=click.IntRange(min=1), help="With --pool: how many. [default: what the pool requires]")
 @click.option("--emit-job", "emit_to", type=_FOLDER, help="Run nothing; write all that the test needs to this folder.")
@@ -31,6 +31,7 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 @options.cpu_option
 @options.gpus_option
 @options.cdi_option
+@options.engine_option
 @options.json_option
 def command(
     image: str | None,
@@ -45,6 +46,7 @@ def command(
     cpu: bool,
     gpus: str,
     cdi: tuple[str, ...],
+    engine_name: str | None,
     as_json: bool,
 ) -> int:
     """Run the self-test in IMAGE, or in every candidate, and write evidence.
@@ -61,7 +63,7 @@ def command(
     if collect_from:
         return _report(Outcomes(dict([collect_job(matrix.workspace, matrix.tables, collect_from)])), as_json)
 
-    trial = Trial(matrix.pool(pool_name) if pool_name else None, driver, launcher, nodes, cpu, gpus, cdi)
+    trial = Trial(matrix.pool(pool_name) if pool_name else None, driver, launcher, nodes, cpu, gpus, cdi, engine_name)
     if emit_to is None:
         return _report(run_trial(matrix, image, trial), as_json)
     instructions = emit_trial(matrix, image, trial, emit_to)

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from builder.errors import EnvironmentFault
+from builder.errors import EnvironmentFault, InputError
 from builder.oci.image import Image, Layer
 from builder.rules.spellings import Launcher
+
+ENGINE_CHOICES = ("auto", "docker", "sandbox")
 
 # Each key is a path in the container, and its value is the content or the file on this machine that has it.
 GivenFiles = Mapping[str, bytes | Path]
@@ -20,6 +22,18 @@ class Gpus:
     selection: str = "all"
     # Where CDI devices are named, they replace the selection.
     cdi_devices: tuple[str, ...] = ()
+
+    @property
+    def wanted(self) -> int | tuple[str, ...] | None:
+        """The selection as a count, as indexes and UUIDs, or as None for all."""
+        selection = self.selection.strip("\"' ")
+        if selection.startswith("device="):
+            return tuple(selection.removeprefix("device=").split(","))
+        if selection.isdecimal() and int(selection) > 0:
+            return int(selection)
+        if selection != "all":
+            raise InputError(f"--gpus takes all, a number of GPUs, or device=0,1; not '{self.selection}'.")
+        return None
 
 
 @dataclass(frozen=True)
@@ -51,6 +65,18 @@ class Invocation:
     deadline_seconds: float = 3600
     # In place of `user`, an attached run takes whichever user makes its files in the mounts belong to this account.
     owner: Owner | None = None
+    # These are globs of the image's folders in which the command adds entries. /, /tmp and its home always take them.
+    writable: Sequence[str] = ()
+
+    def owners_home(self, image_env: Mapping[str, str]) -> str | None:
+        """The HOME that the owner needs in place of the image's."""
+        if self.owner is None or self.owner.uid == 0:
+            return None
+        # People mount their caches under /root.
+        if any(mount.partition(":")[2].startswith("/root/") for mount in self.mounts):
+            return "/root"
+        # The image knows no such user, so its home would be /, where no cache can be written.
+        return None if "HOME" in image_env else "/tmp"
 
 
 @dataclass(frozen=True)
@@ -70,7 +96,7 @@ class StartRefused(EnvironmentFault):
 
 
 class Session(Protocol):
-    """A running container. Several threads may use it at once."""
+    """An image that is ready for commands, none of which may count on another's files. Threads may share it."""
 
     def output_of(self, command: Sequence[str], files: GivenFiles) -> Iterator[bytes]:
         """What the command prints once the files are in place. Its failure is an error."""
@@ -90,6 +116,10 @@ class Engine(Protocol):
     def is_remote(self) -> bool:
         """Whether its containers run on another machine, whose GPUs cannot be probed from here."""
 
+    @property
+    def runs_unpacked_layers(self) -> bool:
+        """Whether it pays to unpack a layer into the cache while the layer is made."""
+
     def identify(self, image: Image) -> str:
         """A few words on how the engine knows that what it runs is exactly this image."""
 
@@ -101,6 +131,9 @@ class Engine(Protocol):
 
     def session(self, image: Image, invocation: Invocation) -> AbstractContextManager[Session]:
         """A container for several commands, in place of the invocation's own."""
+
+    def require_layer_making(self) -> None:
+        """Fail now if `run_to_layer` cannot work on this machine."""
 
     def run_to_layer(self, image: Image, invocation: Invocation) -> tuple[Ending, Layer | None]:
         """Run the command once. If it succeeds, what it changed becomes a layer of the local store."""

@@ -7,7 +7,7 @@ from math import ceil
 
 from builder.judge.history import History, OpenFailure
 from builder.rules.policy import Place
-from builder.rules.spellings import Launcher
+from builder.rules.spellings import LOCAL_LAUNCHERS, Launcher
 from builder.rules.tables import Tables
 
 # These are the options of one `build-images test`.
@@ -40,7 +40,7 @@ def tests_for(place: Place, failures: Sequence[OpenFailure]) -> tuple[Options, .
     failures = [failure for failure in failures if _can_repeat(place, failure)]
     launchers = dict.fromkeys(failure.site.launcher for failure in failures)
     tests = [_at(place, launcher, [it for it in failures if it.site.launcher == launcher]) for launcher in launchers]
-    # Docker tests one node, so it cannot validate a pool that needs two.
+    # An engine tests one node, so it cannot validate a pool that needs two.
     if place.least_nodes > 1 and place.launcher not in launchers:
         return (*tests, _at(place, place.launcher, ()))
     return tuple(tests) or (_at(place, place.test_launcher, ()),)
@@ -62,9 +62,9 @@ def _clearing(failure: OpenFailure, places: Sequence[Place], tables: Tables) -> 
     cpu = ("--cpu",) if site.on_cpu else ()
     fitting = [place for place in places if site.on_cpu or site.implicates(place.gpu, place.driver, tables)]
     fitting = [place for place in fitting if _can_repeat(place, failure)]
-    # Docker needs no pool: the user runs it on a machine like the one that failed.
-    if site.launcher == "docker" and (site.on_cpu or not any(place.accepts("docker") for place in fitting)):
-        return cpu
+    # An engine needs no pool: the user runs it on a machine like the one that failed.
+    if site.launcher in LOCAL_LAUNCHERS and (site.on_cpu or not any(it.accepts(site.launcher) for it in fitting)):
+        return (*cpu, "--engine", "sandbox") if site.launcher == "sandbox" else cpu
     if fitting:
         best = max(fitting, key=lambda it: (it.accepts(site.launcher), it.pool == failure.run.aimed_at_pool))
         return (*_at(best, site.launcher, [failure]), *cpu)
@@ -74,8 +74,8 @@ def _clearing(failure: OpenFailure, places: Sequence[Place], tables: Tables) -> 
 
 
 def _can_repeat(place: Place, failure: OpenFailure) -> bool:
-    """A scheduler can add nodes until it has enough GPUs, and Docker cannot."""
-    has_the_gpus = failure.site.launcher != "docker" or place.gpus >= failure.effort.gpus
+    """A scheduler can add nodes until it has enough GPUs, and an engine cannot."""
+    has_the_gpus = failure.site.launcher not in LOCAL_LAUNCHERS or place.gpus >= failure.effort.gpus
     return has_the_gpus and place.nodes[0].efa >= failure.effort.efa
 
 
@@ -84,7 +84,7 @@ def _at(place: Place, launcher: Launcher, failures: Sequence[OpenFailure]) -> Op
     if launcher != place.test_launcher:
         options += ["--launcher", launcher]
     nodes = max((max(it.effort.nodes, ceil(it.effort.gpus / place.gpus)) for it in failures), default=1)
-    if launcher != "docker" and nodes > place.least_nodes:
+    if launcher not in LOCAL_LAUNCHERS and nodes > place.least_nodes:
         options += ["--nodes", str(nodes)]
     return tuple(options)
 

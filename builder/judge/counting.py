@@ -10,7 +10,8 @@ def why_short(run: Evidence, place: Place) -> str | None:
     """Why the pass does not count there, or None if it does."""
     assert run.result
     if not place.accepts(run.launcher):
-        return f"it ran under {run.launcher}, and the pool uses {place.launcher}"
+        remedy = " and does not set accept_sandbox" if run.launcher == "sandbox" else ""
+        return f"it ran under {run.launcher}, and the pool uses {place.launcher}{remedy}"
     if level_rank(run) < LEVELS.index(place.level):
         return f"its level is {LEVELS[level_rank(run)]}, and the pool requires {place.level}"
     if place.needs_efa and not run.required_efa:

@@ -17,10 +17,10 @@ from builder.rules.spellings import (
     Cuda,
     Dotted,
     Driver,
-    Launcher,
     Level,
     Nccl,
     OneOrMore,
+    PoolLauncher,
     Python,
     Section,
     Sha256,
@@ -196,7 +196,7 @@ class PoolSection(Section):
     """The CPU architecture. Default: the instance's, arm64 for a GPU such as GH200, or else amd64."""
     driver: Annotated[OneOrMore[Driver], NotEmpty]
     """The driver versions in use; several during a rollout."""
-    launcher: Launcher = "docker"
+    launcher: PoolLauncher = "docker"
     """What starts containers there."""
     launcher_version: Dotted | None = None
     """The version of Docker or enroot, or of containerd under Kubernetes, which decides whether zstd can be pulled."""
@@ -210,6 +210,8 @@ class PoolSection(Section):
     """The level of evidence needed. Default: multi-node with efa, multi-gpu with several GPUs, else gpu."""
     accept_docker: StrictBool = False
     """Let a Docker run on this hardware stand in for the pool's launcher."""
+    accept_sandbox: StrictBool = False
+    """Let a sandbox run on this hardware stand in for the pool's launcher."""
     accept_inherited: StrictBool = False
     """Let `deploy` take an image that only adds Python code to one that is validated here."""
     min_bandwidth: float | None = Field(default=None, gt=0)

@@ -42,4 +42,5 @@ def _place(target: Target) -> Place:
         min_bandwidth=settings.min_bandwidth,
         gpus=pool.gpus,
         accepts_inherited=settings.accept_inherited,
+        accepts_sandbox=settings.accept_sandbox,
     )

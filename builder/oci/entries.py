@@ -43,10 +43,15 @@ class RefusedArchive(InputError):
 
 
 @contextmanager
-def open_layer(source: BlobSource, blob: Descriptor) -> Iterator[Iterator[TarMember]]:
-    """The members in order. Take them all: the digest is checked after the last."""
+def open_layer(
+    source: BlobSource, blob: Descriptor, tar: Iterable[bytes] | None = None
+) -> Iterator[Iterator[TarMember]]:
+    """The members in order. Take them all: the digest is checked after the last.
+
+    `tar` is the blob's content, from a caller that reads it in its own way.
+    """
     try:
-        yield checked_members(read_tar(source, blob))
+        yield checked_members(tar or read_tar(source, blob))
     except (tarfile.TarError, DamagedBlob, RefusedArchive) as error:
         if blob.digest in str(error):
             raise

@@ -44,6 +44,7 @@ class Place:
     # This is how many GPUs each node has.
     gpus: int = 1
     accepts_inherited: bool = False
+    accepts_sandbox: bool = False
 
     @property
     def least_nodes(self) -> int:
@@ -51,11 +52,10 @@ class Place:
 
     @property
     def test_launcher(self) -> Launcher:
-        """What `test --pool` starts containers with, unless it is told otherwise."""
-        return "docker" if self.accepts_docker else self.launcher
+        return usual_test_launcher(self.launcher, self.accepts_docker, self.accepts_sandbox)
 
     def accepts(self, launcher: Launcher) -> bool:
-        return launcher in (self.launcher, self.test_launcher)
+        return launcher in (self.launcher, self.test_launcher) or (launcher == "sandbox" and self.accepts_sandbox)
 
     def __str__(self) -> str:
         return f"{self.pool}@{self.driver}"
@@ -90,6 +90,13 @@ class Policy:
 
     def places(self, compat: bool) -> tuple[Place, ...]:
         return self.places_by_version if compat else self.places_by_branch
+
+
+def usual_test_launcher(launcher: Launcher, accepts_docker: bool, accepts_sandbox: bool) -> Launcher:
+    """What `test --pool` starts containers with, unless it is told otherwise."""
+    if accepts_docker or launcher == "docker":
+        return "docker"
+    return "sandbox" if accepts_sandbox else launcher
 
 
 def nodes_for(level: Level, gpus_per_node: int) -> int:

@@ -74,12 +74,15 @@ Nccl = Annotated[
 ]
 Sha256 = Annotated[str, BeforeValidator(_matching(r"(?:sha256:)?([0-9a-f]{64})", "a SHA-256 in hexadecimal"))]
 Arch = Annotated[Literal["amd64", "arm64"], _word({"x86_64": "amd64", "x86-64": "amd64", "aarch64": "arm64"})]
-Launcher = Annotated[
-    Literal["docker", "kubernetes", "enroot", "apptainer"],
-    _word({"k8s": "kubernetes", "pyxis": "enroot", "singularity": "apptainer"}),
-]
+_LAUNCHER_WORD = _word({"k8s": "kubernetes", "pyxis": "enroot", "singularity": "apptainer"})
+PoolLauncher = Annotated[Literal["docker", "kubernetes", "enroot", "apptainer"], _LAUNCHER_WORD]
+# Tests run in the sandbox, but no pool's jobs do.
+Launcher = Annotated[Literal["docker", "kubernetes", "enroot", "apptainer", "sandbox"], _LAUNCHER_WORD]
 Level = Annotated[Literal["cpu", "gpu", "multi-gpu", "multi-node"], _word({})]
 
 LAUNCHERS = ("docker", "kubernetes", "enroot", "apptainer")
+TEST_LAUNCHERS = (*LAUNCHERS, "sandbox")
+# These run a test on this machine alone, with no scheduler.
+LOCAL_LAUNCHERS = ("docker", "sandbox")
 # From the least that evidence can show to the most.
 LEVELS = ("cpu", "gpu", "multi-gpu", "multi-node")

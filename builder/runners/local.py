@@ -15,7 +15,7 @@ _PROGRAM = "/gpu-selftest.pyz"
 
 def run_locally(engine: Engine, image: Image, request: Request) -> Observation:
     if image.config.architecture != engine.arch:
-        raise EnvironmentFault(f"The image is {image.config.architecture}, and this Docker engine is {engine.arch}.")
+        raise EnvironmentFault(f"The image is {image.config.architecture}, and the engine is {engine.arch}.")
     gpus = None if request.cpu else Gpus(request.gpus, request.cdi_devices)
     # Where nvidia is the default runtime, the image's own variable would bring the GPUs in regardless.
     env = {"NVIDIA_VISIBLE_DEVICES": "void"} if request.cpu or request.cdi_devices else {}

@@ -1,6 +1,5 @@
 """Describe this node, from NVML and the container tools that it has."""
 
-import platform
 import re
 import shutil
 import subprocess
@@ -9,9 +8,10 @@ from pathlib import Path
 
 import pynvml
 
+from builder.engine.machine import machine_arch
 from builder.errors import EnvironmentFault
 from builder.rules.hardware import Node, find_gpu
-from builder.rules.spellings import Arch, Launcher
+from builder.rules.spellings import Launcher
 from builder.rules.tables import Tables
 
 _LAUNCHER_PROGRAMS: dict[str, Launcher] = {
@@ -56,10 +56,6 @@ def probe_node(tables: Tables) -> list[Probed]:
         )
         for name, (major, minor) in dict.fromkeys(models)
     ]
-
-
-def machine_arch() -> Arch:
-    return "arm64" if platform.machine() in ("aarch64", "arm64") else "amd64"
 
 
 def _has_efa() -> bool:

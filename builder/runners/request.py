@@ -16,7 +16,7 @@ from builder.oci.image import Image
 # The suite's own deadline comes first, so that it can say which rank hung.
 GRACE_SECONDS = 60
 # Why a runtime refuses to start a container, when the image is the cause.
-IMAGES_FAULT = re.compile(r"unsatisfied condition|executable file not found|unable to find user|no users found")
+IMAGES_FAULT = re.compile(r"unsatisfied condition|executable file not found|unable to find (user|group)|no users found")
 CANNOT_START = 127
 
 
@@ -26,7 +26,7 @@ class Request:
     cpu: bool = False
     pool: Pool | None = None
     nodes: int = 1
-    # Docker only: "all", a count or "device=0,1" as `docker run --gpus` takes them, or CDI device names.
+    # For an engine only: "all", a count or "device=0,1" as `docker run --gpus` takes them, or CDI device names.
     gpus: str = "all"
     cdi_devices: tuple[str, ...] = ()
     # The driver or branch that is wanted. A scheduler is steered towards it; evidence says what was met.

@@ -17,7 +17,7 @@ from builder.matrix.model import Matrix
 from builder.matrix.policy import user_checks_of
 from builder.network import redact
 from builder.rules.findings import catalogue
-from builder.rules.spellings import Launcher
+from builder.rules.spellings import LOCAL_LAUNCHERS, Launcher
 from builder.rules.versions import numbers
 from builder.runners.local import run_locally
 from builder.runners.request import Observation, Request
@@ -56,7 +56,7 @@ def record_run(
         on_some_gpus=request.on_some_gpus,
         aimed_at_pool=request.pool.name if request.pool else None,
         aimed_at_driver=request.driver,
-        job_settings=request.pool.job_settings if request.pool and launcher != "docker" else None,
+        job_settings=request.pool.job_settings if request.pool and launcher not in LOCAL_LAUNCHERS else None,
         required_efa=request.requires_efa,
         user_checks=user_checks_of(request.settings),
         result=result and result.without_user_text(),

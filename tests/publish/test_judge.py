@@ -43,6 +43,7 @@ ONE = {"gpu": "H100", "driver": R580}
 EIGHT = ONE | {"gpus": 8}
 CLUSTER = EIGHT | {"launcher": "enroot"}
 ENROOT = {"launcher": "enroot", "gpus": 8}
+SANDBOX = {"launcher": "sandbox", "gpus": 8}
 AIMED = {"aimed_at_pool": "p", "aimed_at_gpu": Gpu("H100", "9.0")}
 COMPAT = replace(STACK, compat=compat_from_tables("580.95.05", TABLES))
 LAST_DAY = date(2026, 6, 1)
@@ -193,6 +194,11 @@ def test_the_cpu_is_a_place_of_its_own():
     [
         (CLUSTER | {"accept_docker": True}, ENROOT, "--pool p --driver 580 --launcher enroot"),
         (CLUSTER | {"accept_docker": True}, {"gpus": 8}, "--pool p --driver 580"),
+        (CLUSTER | {"accept_sandbox": True}, SANDBOX, "--pool p --driver 580"),
+        (CLUSTER | {"accept_sandbox": True}, ENROOT, "--pool p --driver 580 --launcher enroot"),
+        (EIGHT | {"accept_sandbox": True}, SANDBOX, "--pool p --driver 580 --launcher sandbox"),
+        (EIGHT, SANDBOX, "--engine sandbox"),
+        (ONE | {"accept_sandbox": True}, SANDBOX, "--engine sandbox"),
         (CLUSTER, {"launcher": "apptainer"}, "--pool p --driver 580 --launcher apptainer"),
         (CLUSTER | {"gpus": 3}, ENROOT, "--pool p --driver 580 --nodes 3"),
         (CLUSTER | {"efa": True}, ENROOT | {"nodes": 2, "required_efa": True}, "--pool p --driver 580"),
@@ -287,6 +293,11 @@ def test_a_lost_attachment_voids_the_passes_that_were_attached_before_it_was_mis
         (ONE, {"digest": "sha256:" + "1" * 64}, "untested", "predicted native"),
         (CLUSTER, {"gpus": 8}, "untested", "it ran under docker, and the pool uses enroot"),
         (CLUSTER | {"accept_docker": True}, {"gpus": 8}, "tested", "in place of its own launcher"),
+        (EIGHT, SANDBOX, "untested", "the pool uses docker and does not set accept_sandbox"),
+        (CLUSTER | {"accept_docker": True}, SANDBOX, "untested", "does not set accept_sandbox"),
+        (CLUSTER | {"accept_sandbox": True}, {"gpus": 8}, "untested", "it ran under docker, and the pool uses enroot"),
+        (CLUSTER | {"accept_sandbox": True}, SANDBOX, "tested", "in place of its own launcher"),
+        (EIGHT | {"accept_sandbox": True}, SANDBOX, "tested", "in place of its own launcher"),
         (CLUSTER | {"efa": True}, ENROOT | {"nodes": 2}, "untested", "it did not check that traffic used EFA"),
         (CLUSTER | {"efa": True}, ENROOT | {"nodes": 2, "required_efa": True}, "tested", "UTC"),
         (EIGHT | {"min_bandwidth": 300}, {"gpus": 8, "bandwidth": 299}, "untested", "the pool requires 300.0"),
@@ -303,6 +314,15 @@ def test_a_pass_counts_only_for_what_it_showed(pool, run, state, reason):
 def test_a_failure_under_another_launcher_is_not_held_against_a_pool():
     assert states(on(CLUSTER, passed(0, **ENROOT), failed(10))) == ["tested"]
     assert states(on(CLUSTER | {"accept_docker": True}, passed(0, **ENROOT), failed(10))) == ["failed"]
+
+
+def test_the_sandbox_earns_the_cells_tags_anywhere_and_speaks_only_for_a_pool_that_accepts_it():
+    assert on(EIGHT, passed(0, **SANDBOX)).refusals(cpu=False) == []
+    runs = passed(0, **ENROOT), failed(10, **SANDBOX)
+    assert (states(on(CLUSTER, *runs)), states(on(CLUSTER | {"accept_sandbox": True}, *runs))) == (
+        ["tested"],
+        ["failed"],
+    )
 
 
 def test_a_target_names_its_newest_pass_on_whole_nodes_and_its_newest_failure():

@@ -27,6 +27,8 @@ def check_launcher(job: Simulation) -> Iterator[Finding]:
     if launcher in TOOLKIT_LAUNCHERS:
         yield from _check_capabilities(inventory)
         yield from _check_user(inventory, any_uid=launcher == "kubernetes")
+    if launcher == "sandbox":
+        yield from _check_user(inventory, any_uid=False)
     if launcher == "apptainer":
         yield from _check_user_site(inventory)
 

@@ -44,7 +44,7 @@ def _enforced(env: Mapping[str, str], node: Node) -> dict[str, str]:
     named = {name: value for name, value in env.items() if name.startswith("NVIDIA_REQUIRE_") and value}
     if node.launcher == "enroot":
         return {} if disabled else named
-    if node.launcher == "apptainer" or disabled.lower() in ("1", "t", "true"):
+    if node.launcher in ("apptainer", "sandbox") or disabled.lower() in ("1", "t", "true"):
         return {}
     if REQUIRE_CUDA not in named and (cuda := major_minor(env.get("CUDA_VERSION", ""))):
         named["The requirement that the toolkit derives from CUDA_VERSION"] = f"cuda>={cuda}"

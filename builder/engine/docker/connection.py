@@ -49,6 +49,22 @@ class DockerConnection:
         return str(self.api.version()["Arch"])
 
 
+def is_within_reach() -> bool:
+    """Whether the user has named an engine, may use this machine's, or could start a private one. It starts none."""
+    try:
+        if sdk.users_host() != sdk.DEFAULT_HOST:
+            return True
+    except EnvironmentFault:
+        # A context that does not exist is still a choice of Docker, and is reported when Docker is needed.
+        return True
+    socket = Path(sdk.DEFAULT_HOST.removeprefix("unix://"))
+    return is_listening(socket) or (os.geteuid() == 0 and _has_dockerd())
+
+
+def _has_dockerd() -> bool:
+    return bool(shutil.which("dockerd", path=os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin"])))
+
+
 def _refuse_unless_private_will_do(host: str, error: Exception) -> None:
     socket = Path(host.removeprefix("unix://"))
     if host.startswith("unix://") and socket.exists() and not os.access(socket, os.W_OK):
@@ -58,8 +74,8 @@ def _refuse_unless_private_will_do(host: str, error: Exception) -> None:
         )
     if host != sdk.DEFAULT_HOST or is_listening(socket):
         raise EnvironmentFault(f"The Docker engine at {host} does not answer: {error}")
-    if not shutil.which("dockerd", path=os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin"])):
-        raise EnvironmentFault("This step needs Docker. Install it with `sudo apt-get install docker.io`.")
+    if not _has_dockerd():
+        raise EnvironmentFault("Docker is not installed. Install it with `sudo apt-get install docker.io`.")
     if os.geteuid() != 0:
         raise EnvironmentFault(
             "Docker is installed but not running. Run `sudo systemctl start docker`, "

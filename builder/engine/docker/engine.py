@@ -26,6 +26,7 @@ SHM_SIZE = "2g"
 
 class DockerEngine(DockerConnection):
     launcher: Launcher = "docker"
+    runs_unpacked_layers = False
 
     @engine_errors()
     def identify(self, image: Image) -> str:
@@ -58,6 +59,10 @@ class DockerEngine(DockerConnection):
             created.put(invocation.files)
             created.start()
             yield created
+
+    @engine_errors()
+    def require_layer_making(self) -> None:
+        self.api.ping()
 
     @engine_errors()
     def run_to_layer(self, image: Image, invocation: Invocation) -> tuple[Ending, Layer | None]:
@@ -98,11 +103,10 @@ class DockerEngine(DockerConnection):
         if owner.uid == 0 or "name=rootless" in (self.api.info().get("SecurityOptions") or ()):
             return ["--user=0:0"]
         options = [f"--user={owner.uid}:{owner.gid}", *(f"--group-add={group}" for group in owner.groups)]
-        # People mount their caches under /root, which another user could not enter.
-        if any(mount.partition(":")[2].startswith("/root/") for mount in invocation.mounts):
-            return [*options, f"--tmpfs=/root:exec,uid={owner.uid},gid={owner.gid}", "--env=HOME=/root"]
-        # The image knows no such user, so its home would be /, where no cache can be written.
-        return options if "HOME" in image.config.env else [*options, "--env=HOME=/tmp"]
+        if (home := invocation.owners_home(image.config.env)) == "/root":
+            # Another user could not enter the image's own.
+            options.append(f"--tmpfs=/root:exec,uid={owner.uid},gid={owner.gid}")
+        return [*options, f"--env=HOME={home}"] if home else options
 
     def _container(self, image_id: str, invocation: Invocation, **settings: Any) -> AbstractContextManager[Container]:
         return container(

@@ -3,7 +3,6 @@
 import re
 
 from builder.engine.protocol import Gpus
-from builder.errors import InputError
 
 # RDMA pins memory, so a container with GPUs asks to lock any amount of it.
 UNLIMITED_MEMLOCK = {"Name": "memlock", "Soft": -1, "Hard": -1}
@@ -16,12 +15,9 @@ _NO_GPU_SUPPORT = re.compile(
 def device_request(gpus: Gpus) -> dict[str, object]:
     if gpus.cdi_devices:
         return {"Driver": "cdi", "DeviceIDs": list(gpus.cdi_devices)}
-    selection = gpus.selection.strip("\"' ")
-    if selection.startswith("device="):
-        return {"DeviceIDs": selection.removeprefix("device=").split(","), "Capabilities": [["gpu"]]}
-    if selection == "all" or (selection.isdecimal() and int(selection) > 0):
-        return {"Count": -1 if selection == "all" else int(selection), "Capabilities": [["gpu"]]}
-    raise InputError(f"--gpus takes all, a number of GPUs, or device=0,1; not '{gpus.selection}'.")
+    if isinstance(wanted := gpus.wanted, tuple):
+        return {"DeviceIDs": list(wanted), "Capabilities": [["gpu"]]}
+    return {"Count": wanted or -1, "Capabilities": [["gpu"]]}
 
 
 def missing_support(reason: str) -> str | None:

@@ -1,0 +1,1 @@
+"""bubblewrap as an engine. It needs no daemon and no root."""
