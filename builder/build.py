@@ -12,6 +12,7 @@ from builder.audit import audit_image
 from builder.engine.protocol import Engine
 from builder.errors import InputError
 from builder.evidence.candidates import Candidate, begin_build, save_candidate, stage_candidate
+from builder.evidence.provenance import provenance_now, warn_of_unexpanded_labels
 from builder.lock import lock_recipe
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
@@ -47,7 +48,8 @@ class Builder:
         require_sources(recipe := recipe_of(cell))
         bench, lock = self._locked(recipe)
         # A file that changes during the build must leave the candidate stale, so these are taken first.
-        hashes = recipe_hashes(bench.recipe)
+        hashes, provenance = recipe_hashes(bench.recipe), provenance_now(self.matrix)
+        warn_of_unexpanded_labels(bench.recipe.labels)
         progress.say(f"Building {cell.name}")
         home = self._staging() if self.stage else Reference("oci", str(LocalStore().root))
         copy = home if self.stage else output
@@ -60,7 +62,14 @@ class Builder:
             stage_candidate(image, home)
         save_candidate(
             self.matrix.workspace,
-            Candidate(cell=cell.name, digest=image.digest, lock_hash=lock.hash, location=str(home), recipe=hashes),
+            Candidate(
+                cell=cell.name,
+                digest=image.digest,
+                lock_hash=lock.hash,
+                location=str(home),
+                recipe=hashes,
+                provenance=provenance,
+            ),
         )
         return Built(image, write_image(image, output) if output else home.at(image.digest))
 

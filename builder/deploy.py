@@ -32,7 +32,7 @@ from builder.matrix.pools import Pool
 from builder.oci.reference import Reference
 from builder.publish.assessment import current_standing
 from builder.publish.attestation import attached
-from builder.publish.ledger import Ledger
+from builder.publish.ledger import Ledger, ledger_that_withdraws
 from builder.publish.relatives import inheritance_of
 from builder.publish.veto import veto
 from builder.runners.request import Request
@@ -88,7 +88,7 @@ def deploy_image(
         )
     subject = named_subject(matrix, image, pool.arch).with_manifest()
     home = _home(matrix, subject)
-    admission = _admission(matrix, subject, home, training, explain=not allow_unvalidated)
+    admission = _admission(matrix, subject, home, training)
     if complaint := admission.complaint:
         if not allow_unvalidated:
             raise CheckFailed(f"{complaint}\nTo deploy it regardless, pass --allow-unvalidated.")
@@ -96,6 +96,9 @@ def deploy_image(
     elif any(_passed_with_other_settings(standing, pool) for standing in admission.tested):
         progress.warn(f"The job settings of {pool.name} differ from those that the image passed with. Test it again.")
     parents = tuple(dict.fromkeys(parent.name for parent in admission.parents))
+    for standing in admission.tested:
+        if note := standing.rollback_note:
+            progress.say(f"{standing.facts.name} is a rollback, and is judged by {note}.")
     for parent in parents:
         progress.say(f"{image} is not tested itself. On {pool.name} it is inherited from {parent}")
 
@@ -128,10 +131,16 @@ def _home(matrix: Matrix, subject: Subject) -> Reference:
     return subject.reference
 
 
-def _admission(matrix: Matrix, subject: Subject, home: Reference, training: Training, *, explain: bool) -> _Admission:
-    """With `explain`, a parent is looked for even if the pool takes no heirs, so that the refusal can name it."""
+def _admission(matrix: Matrix, subject: Subject, home: Reference, training: Training) -> _Admission:
+    """A parent is looked for even if the pool takes no heirs, since it may be withdrawn, and a refusal can name it.
+
+    A withdrawal is raised and not returned, so that no option overrides it.
+    """
     pool, digest = training.pool, subject.image.digest
     ledger = Ledger(attached(open_store(home), digest))
+    published = matrix.workspace.repository(matrix.config.publish.repository)
+    if withdrawal := (ledger_that_withdraws(digest, [published], apart_from=home) or ledger).withdrawal:
+        raise CheckFailed(f"{subject.name} was {withdrawal.describe()}")
     has_runs = bool(ledger or local_evidence(matrix.workspace, digest))
 
     def own_standing() -> Standing | None:
@@ -146,11 +155,13 @@ def _admission(matrix: Matrix, subject: Subject, home: Reference, training: Trai
     may_wait = pool.settings.accept_inherited and not has_runs
     standing = None if may_wait else own_standing()
     admission = _admitted(Inheritance(standing) if standing else None, subject.name, training)
-    if not (admission.complaint and (pool.settings.accept_inherited or explain)):
+    if not admission.complaint:
         return admission
     if (inheritance := inheritance_of(matrix, subject.name, subject.image, home, standing)) is None:
         standing = own_standing() if may_wait else standing
         return _admitted(Inheritance(standing) if standing else None, subject.name, training)
+    if reason := inheritance.withdrawal_reason:
+        raise CheckFailed(f"{subject.name} is refused, since {reason}\nOnly a test of its own can vouch for it now.")
     if inheritance.kin and pool.settings.accept_inherited and not ledger:
         inheritance = replace(inheritance, own=_with_veto(matrix, subject, inheritance.own))
     return _admitted(inheritance, subject.name, training)

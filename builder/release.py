@@ -69,6 +69,8 @@ class Releaser:
             raise EnvironmentFault(f"{error} Without a GPU, use --cpu.") from None
 
     def _obstacle(self, standing: Standing) -> str | None:
+        if standing.facts.withdrawal:
+            return "it is withdrawn"
         if standing.errors:
             return "the audit found errors"
         stack, policy = standing.facts.stack, standing.policy

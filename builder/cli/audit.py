@@ -88,8 +88,7 @@ def command(
 
 
 def _print_standing(standing: Standing) -> None:
-    others = (standing.facts.veto, standing.facts.stale)
-    print_table((), (("refused", reason) for reason in others if reason), indent=2)
+    print_table((), (("refused", reason) for reason in standing.facts.objections), indent=2)
     print_targets(standing.all_targets)
 
 

@@ -13,7 +13,9 @@ from builder.cli.options import (
 )
 from builder.cli.output import print_json
 from builder.cli.results import print_publication, publication_json
+from builder.cli.withdrawals import show_reinstated, show_withdrawn
 from builder.publish.publisher import Publisher
+from builder.publish.withdrawing import reinstate_image, withdraw_image
 
 
 @click.command()
@@ -23,6 +25,8 @@ from builder.publish.publisher import Publisher
 @click.option("--name", metavar="NAME", help="What to call the tags of an image that was built elsewhere.")
 @click.option("--cpu", is_flag=True, help="Publish on CPU evidence, under tags ending in -cpu-tested.")
 @click.option("--dry-run", is_flag=True, help="Show which tags would move, and write nothing.")
+@click.option("--withdraw", "reason", metavar="REASON", help="Take IMAGE out of use, and move its tags back.")
+@click.option("--reinstate", is_flag=True, help="Undo the withdrawal of IMAGE. No tag moves.")
 @narrowing_option
 @repository_option
 @json_option
@@ -33,6 +37,8 @@ def command(
     name: str | None,
     cpu: bool,
     dry_run: bool,
+    reason: str | None,
+    reinstate: bool,
     allow_narrowing: bool,
     repository: str | None,
     as_json: bool,
@@ -40,10 +46,24 @@ def command(
     """Tag IMAGE, or every candidate, as far as its evidence allows.
 
     To roll back, name an earlier digest or build tag: it passes the same gate on its attached evidence.
+    To keep a bad image from coming back, --withdraw it instead.
     """
     if name and not image:
         raise click.UsageError("--name goes with IMAGE.")
+    takes_back = reason is not None or reinstate
+    if takes_back and (not image or name or cpu or allow_narrowing or (reinstate and reason is not None)):
+        raise click.UsageError(
+            "Give IMAGE and either --withdraw or --reinstate, without --name, --cpu or --allow-narrowing."
+        )
     matrix = optional_matrix(file, only)
+    if image and reason is not None:
+        withdrawn = withdraw_image(matrix, image, destination(matrix, repository), reason, dry_run=dry_run)
+        show_withdrawn(withdrawn, dry_run=dry_run, as_json=as_json)
+        return int(not all(it.is_success for it in withdrawn))
+    if image and reinstate:
+        reinstated = reinstate_image(matrix, image, destination(matrix, repository), dry_run=dry_run)
+        show_reinstated(reinstated, dry_run=dry_run, as_json=as_json)
+        return 0
     publisher = Publisher(matrix, destination(matrix, repository), cpu, dry_run, allow_narrowing)
     outcomes = publisher.publish_all(image, name)
     if as_json:

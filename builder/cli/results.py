@@ -9,6 +9,7 @@ from builder.cli.output import print_findings, print_line, print_table, print_wr
 from builder.explain import explain_text
 from builder.judge.advice import Remedy
 from builder.judge.status import TargetStatus
+from builder.progress import human_size
 from builder.publish.moves import Move
 from builder.publish.publisher import Publication
 from builder.rules.findings import Finding
@@ -65,6 +66,9 @@ def publication_json(name: str, publication: Publication) -> dict[str, object]:
         "image": str(publication.image),
         "digest": publication.image.digest,
         "refusals": publication.refusals,
+        "withdrawal": publication.withdrawal and publication.withdrawal.model_dump(mode="json"),
+        "judged_by": publication.judged_by,
+        "size": publication.size,
         "failed_runs": [run.id for run in publication.failed_runs],
         "remedies": list(map(asdict, publication.remedies)),
         "tags": [
@@ -75,6 +79,7 @@ def publication_json(name: str, publication: Publication) -> dict[str, object]:
                 "previous": move.previous,
                 "reason": move.reason,
                 "warning": move.warning,
+                "pull_bytes": move.pull_bytes,
             }
             for move in publication.moves
         ],
@@ -88,11 +93,16 @@ def print_publication(name: str, publication: Publication, dry_run: bool = False
     rows = [("refused", refusal) for refusal in publication.refusals]
     rows += [(words[move.action], _describe(move, publication)) for move in publication.moves]
     rows += [("warning", f"{move.tag.name}: {move.warning}") for move in publication.moves if move.warning]
+    # Tags that leave the same image share a line.
+    pulls = {move.previous: move.pull_bytes for move in publication.moves if move.previous and move.action == "move"}
+    rows += [("pull", describe_pull(old, size, publication.size)) for old, size in pulls.items() if size is not None]
+    rows += [("rollback", f"it is judged by {publication.judged_by}")] if publication.judged_by else []
     rows += [("tested", publication.run.describe())] if publication.run else []
     rows += [("failed", run.describe_failure()) for run in publication.failed_runs]
     print_table((), rows, indent=2)
     print_targets(publication.targets)
     print_remedies(publication.remedies)
+    _print_next_steps(publication)
     for word, text in rows:
         if word in ("refused", "failed", "warning"):
             github.annotate("warning" if word == "warning" else "error", f"{name}: {word}: {text}")
@@ -101,6 +111,24 @@ def print_publication(name: str, publication: Publication, dry_run: bool = False
         ("State", "Detail"),
         [*rows, *((status.state, f"{status.target}: {status.reason}") for status in publication.targets)],
     )
+
+
+def describe_pull(present: str, pulled: int, size: int) -> str:
+    return (
+        f"a node that has {present[:19]} pulls {human_size(pulled)} of {human_size(size)} ({pulled / (size or 1):.0%})"
+    )
+
+
+def _print_next_steps(publication: Publication) -> None:
+    left = {move.previous for move in publication.moves if move.previous and move.action == "move"}
+    if publication.withdrawal:
+        print_line("  Change what goes into the image, or undo the withdrawal with `publish IMAGE --reinstate`.")
+    elif publication.judged_by and left:
+        print_line("  The next release can move these tags forward again. To prevent that:")
+        for digest in sorted(left):
+            print_line(
+                f"    {program_name()} publish {shlex.quote(str(publication.image.at(digest)))} --withdraw REASON"
+            )
 
 
 def print_targets(targets: Sequence[TargetStatus]) -> None:

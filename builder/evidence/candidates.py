@@ -1,11 +1,14 @@
 """Candidates: built images that wait for their tags. One file a cell, so that parallel jobs' folders merge."""
 
 import os
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from builder.cache import cache_dir
 from builder.documents import Document
 from builder.errors import InputError
+from builder.evidence.provenance import Provenance
 from builder.files import write_atomically
 from builder.hashing import fingerprint
 from builder.matrix.cells import Cell
@@ -17,7 +20,7 @@ from builder.workspace import Workspace
 
 
 class Candidate(Document):
-    OMITTED_WHEN_EMPTY = ("recipe",)
+    OMITTED_WHEN_EMPTY = ("recipe", "provenance")
 
     cell: str
     digest: Digest
@@ -26,6 +29,7 @@ class Candidate(Document):
     location: str
     # This has a hash for each setting that it was built from. Release 0.1.0 stored none.
     recipe: dict[str, str] = {}
+    provenance: Provenance | None = None
 
 
 def begin_build(workspace: Workspace, cell: Cell) -> None:
@@ -51,6 +55,16 @@ def known_workspaces() -> list[Workspace]:
 
 def candidate_files(workspace: Workspace) -> list[Path]:
     return sorted(_path(workspace, "*").parent.glob("*.json"))
+
+
+def provenance_of(workspace: Workspace, cells: Iterable[Cell], digest: str) -> Provenance | None:
+    """It is known for a candidate, whether that is named by its cell or by its digest."""
+    for cell in cells:
+        # Another cell's candidate may be missing or damaged, which is no concern of this one.
+        with suppress(InputError):
+            if (candidate := read_candidate(workspace, cell)).digest == digest:
+                return candidate.provenance
+    return None
 
 
 def stage_candidate(image: Image, staging: Reference) -> None:

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from builder.documents import Record
 from builder.judge.order import Arrival
 from builder.judge.status import TargetStatus
+from builder.judge.withdrawal import Withdrawal
 from builder.rules.findings import Finding
 from builder.rules.hardware import Node
 from builder.rules.policy import Place
@@ -54,6 +56,14 @@ class Facts:
     # Each of these is the reason why the image may be used nowhere.
     veto: str | None = None
     stale: str | None = None
+    withdrawal: Withdrawal | None = None
+    # Tags went back to this image, so the policy has the checks that it was published under at this time.
+    checks_as_of: datetime | None = None
+
+    @property
+    def objections(self) -> list[str]:
+        """What bars the image, apart from its audit."""
+        return [it for it in (self.withdrawal.describe() if self.withdrawal else None, self.veto, self.stale) if it]
 
 
 def has_compat(stack: Stack | None) -> bool:

@@ -66,6 +66,23 @@ class Inheritance:
         return [relative for relative in self.relatives if not relative.objections]
 
     @cached_property
+    def withdrawn_parent(self) -> Relative | None:
+        """The withdrawn one of its kin that the image must be taken to come from, unless it is tested itself."""
+        if self.own.earning_run(cpu=False):
+            return None
+        withdrawn = (relative for relative in self.kin if relative.standing.facts.withdrawal)
+        return next((it for it in withdrawn if not any(_supersedes(other, it) for other in self._sound_kin)), None)
+
+    @property
+    def withdrawal_reason(self) -> str | None:
+        parent = self.withdrawn_parent
+        return f"it inherits from {parent.name}, which was {parent.standing.bars[0]}" if parent else None
+
+    @cached_property
+    def _sound_kin(self) -> list[Relative]:
+        return [relative for relative in self.kin if not relative.standing.facts.withdrawal]
+
+    @cached_property
     def claims(self) -> list[Claim]:
         return [self._claim(place) for place in self.own.all_places]
 
@@ -98,13 +115,17 @@ class Inheritance:
 
     def outlook_on(self, node: Node) -> Outlook:
         """A relative's pass is never this image's, but what breaks the nearest one is taken to break it too."""
-        theirs = outlook_on(node, self.kin[0].standing) if self.kin else None
-        if theirs and theirs.state == "breaks":
-            return replace(theirs, reason=f"as for {self.kin[0].name}, {theirs.reason}")
+        if self.withdrawal_reason:
+            return Outlook("breaks", self.withdrawal_reason)
+        for nearest in self._sound_kin[:1]:
+            if (theirs := outlook_on(node, nearest.standing)).state == "breaks":
+                return replace(theirs, reason=f"as for {nearest.name}, {theirs.reason}")
         return outlook_on(node, self.own)
 
     def _claim(self, place: Place) -> Claim:
         own = self.own.status_at(place)
+        if self.withdrawal_reason:
+            return Claim(own.model_copy(update={"state": "blocked", "reason": self.withdrawal_reason, "command": None}))
         if own.state != "untested" or not self.kin:
             return Claim(own, is_accepted=own.state == "tested")
 
@@ -132,6 +153,14 @@ class Inheritance:
         reason = f"from {parent.name}, which passed: {status.reason}"
         inherited = own.model_copy(update={"state": "inherited", "reason": reason, "command": None})
         return Claim(inherited, parent, place.accepts_inherited)
+
+
+def _supersedes(other: Relative, withdrawn: Relative) -> bool:
+    """An earlier image cannot, since nobody can tell whether the heir's code still has what was wrong."""
+    history, run = withdrawn.standing.history, other.standing.earning_run(cpu=False)
+    theirs = (*history.passes, *(refused for refused, _ in history.refused))
+    has_its_layers = bool(other.added_layers - withdrawn.added_layers)
+    return run is not None and not has_its_layers and all(run.finished > it.finished for it in theirs)
 
 
 def _failure_since(run: Evidence, relative: Relative, place: Place) -> Evidence | None:

@@ -19,6 +19,8 @@ class Outlook:
 
 def outlook_on(node: Node, standing: Standing) -> Outlook:
     stack, policy, driver = standing.facts.stack, standing.policy, standing.driver_of(node)
+    if withdrawal := standing.facts.withdrawal:
+        return Outlook("breaks", withdrawal.describe())
     if standing.bars:
         return Outlook("breaks", standing.errors[0].message if standing.errors else standing.bars[0])
     if reason := why_ruled_out(stack, node, policy, standing.today):

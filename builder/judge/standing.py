@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import datetime, timezone
 from functools import cached_property
 
 from builder.evidence.record import Evidence
@@ -11,7 +11,7 @@ from builder.judge.facts import Facts, has_compat
 from builder.judge.history import history_of
 from builder.judge.order import Timeline
 from builder.judge.sites import driver_key
-from builder.judge.status import TargetStatus
+from builder.judge.status import TargetStatus, complete_pools
 from builder.judge.targets import Targets
 from builder.rules.findings import Finding, errors_among
 from builder.rules.hardware import Node
@@ -42,6 +42,22 @@ class Standing(Targets):
     @cached_property
     def remedies(self) -> list[Remedy]:
         return remedies(self.facts.name, self.history, self.places, self.policy.tables)
+
+    @property
+    def rollback_note(self) -> str | None:
+        """Whoever shows this standing must say so, where it is not judged by today's checks."""
+        if (then := self.facts.checks_as_of) is None:
+            return None
+        return f"the checks that applied when it was published, on {then.astimezone(timezone.utc):%Y-%m-%d}"
+
+    def why_not_earned(self, pool: str | None, cpu: bool) -> str | None:
+        """Why the image does not stand for that pool's tag, or without a pool for the cell's. None if it does."""
+        if refusals := self.refusals(cpu):
+            return refusals[0]
+        if pool is None or pool in complete_pools(self.all_targets):
+            return None
+        gaps = (it.describe() for it in self.all_targets if it.pool == pool and it.state != "tested")
+        return next(gaps, f"it was never judged for {pool}")
 
     def given(self, *, veto: str | None, stale: str | None) -> "Standing":
         """The same standing with other answers to these two, on which no run depends."""

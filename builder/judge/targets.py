@@ -44,8 +44,9 @@ class Targets:
     @cached_property
     def bars(self) -> list[str]:
         """Why the image may be used nowhere, whatever has run."""
-        others = filter(None, (self.facts.veto, self.facts.stale))
-        return [*map(_describe, errors_among(self.findings)), *others]
+        if self.facts.withdrawal:
+            return self.facts.objections
+        return [*map(_describe, errors_among(self.findings)), *self.facts.objections]
 
     def status_at(self, place: Place) -> TargetStatus:
         predicted = predict(self.facts.stack, place.nodes[0], self.policy.tables).outcome

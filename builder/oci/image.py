@@ -131,6 +131,14 @@ def find_image(store: Store, tag_or_digest: str, architecture: str) -> Image | N
     raise DamagedBlob(f"{store} nests indexes more than {_MAX_INDEX_DEPTH} deep.")
 
 
+def images_under(store: Store, name: str) -> list[Image]:
+    """The named image, or all that an index holds."""
+    content = store.get_manifest(name)
+    if content and is_index(content):
+        return [it for entry in Index.parse(content, store).manifests for it in images_under(store, entry.digest)]
+    return [Image(content, store)] if content else []
+
+
 def _entry_for(index: Index, architecture: str, store: Store) -> Descriptor:
     # Build attestations sit in the index as images for the platform "unknown".
     entries = [entry for entry in index.manifests if entry.platform is None or entry.platform.os == "linux"]

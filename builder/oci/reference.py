@@ -31,6 +31,10 @@ class Reference:
         tag = f":{self.tag}" if self.tag else ""
         return prefix + self.location + tag + (f"@{self.digest}" if self.digest else "")
 
+    @property
+    def repository(self) -> "Reference":
+        return replace(self, tag=None, digest=None)
+
     def at(self, digest: str) -> "Reference":
         return replace(self, tag=None, digest=digest)
 

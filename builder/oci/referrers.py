@@ -69,15 +69,21 @@ def attach(store: Store, subject: Image, artifact_type: str, content: bytes, *, 
         _list_under_fallback_tag(store, subject.digest, _entry_for(manifest, store))
 
 
+def restore_listing(store: Store, digest: str) -> None:
+    """Put every pinned document back into the fallback tag's list."""
+    if store.indexed_referrers(digest) is None:
+        _list_under_fallback_tag(store, digest)
+
+
 def attachments(store: Store, digest: str, artifact_type: str) -> Iterator[bytes]:
     return Referrers(store).documents(digest, artifact_type)
 
 
-def _list_under_fallback_tag(store: Store, digest: str, entry: Descriptor) -> None:
+def _list_under_fallback_tag(store: Store, digest: str, *new: Descriptor) -> None:
     """Other tools read only the list, so each write is checked for what it may have dropped."""
     for _ in range(_MOST_REPAIRS):
         listed = list(_fallback_entries(store, digest))
-        entries = {it.digest: it for it in (*listed, *Referrers(store).unlisted_pins(digest, listed), entry)}
+        entries = {it.digest: it for it in (*listed, *Referrers(store).unlisted_pins(digest, listed), *new)}
         if entries.keys() == {it.digest for it in listed}:
             return
         store.put_manifest(Index(manifests=tuple(entries.values())).to_bytes(), _fallback_tag(digest))

@@ -47,7 +47,7 @@ def assess(matrix: Matrix, subject: Subject, ledger: Ledger, more_nodes: Sequenc
     # The runners choose a block's checks by the same label. It can only add checks, so it needs no trust.
     cell = subject.name if matrix.cell_named(subject.name) else image.config.labels.get(labels.CELL)
     cell = cell or (ledger.cell if ledger else None)
-    policy, runs = policy_for(matrix, cell, ledger), _runs(matrix, image.digest, ledger)
+    policy, runs = _policy(matrix, subject.name, cell, ledger), _runs(matrix, image.digest, ledger)
     nodes = dict.fromkeys([*policy.nodes, *more_nodes, *_nodes_that_passed(runs, image.config.architecture, policy)])
     audit = audit_image(image, list(nodes), policy.tables)
     on_nodes = (NodeFindings(node=node, findings=tuple(found)) for node, found in audit.on_node.items())
@@ -61,7 +61,7 @@ def recorded_standing(matrix: Matrix, name: str, digest: str, ledger: Ledger, *,
     facts = _facts(matrix, name, digest, ledger.latest.stack, ledger.audit, ledger)
     facts = replace(facts, has_only_conclusions=ledger.has_only_conclusions)
     runs = _runs(matrix, digest, ledger) if local_runs else ledger.runs
-    return standing_of(facts, runs, policy_for(matrix, ledger.cell, ledger), now())
+    return standing_of(facts, runs, _policy(matrix, name, ledger.cell, ledger), now())
 
 
 def current_standing(matrix: Matrix, subject: Subject, ledger: Ledger) -> Standing:
@@ -157,7 +157,23 @@ def _facts(matrix: Matrix, name: str, digest: str, stack: Stack | None, audit: A
         loss_seen_at=ledger.loss_seen_at,
         veto=remembered_veto(matrix.workspace, digest) or ledger.veto,
         stale=why_stale(matrix, name),
+        withdrawal=ledger.withdrawal,
+        checks_as_of=ledger.checks_when_tagged[1] if _is_rollback(matrix, name, ledger) else None,
     )
+
+
+def _policy(matrix: Matrix, name: str, cell: str | None, ledger: Ledger) -> Policy:
+    """A bad release may have brought checks of its own, which the image before it cannot pass."""
+    policy = policy_for(matrix, cell, ledger)
+    if not _is_rollback(matrix, name, ledger):
+        return policy
+    then, _ = ledger.checks_when_tagged
+    return replace(policy, user_checks=then.user_checks, min_suite=then.min_suite)
+
+
+def _is_rollback(matrix: Matrix, name: str, ledger: Ledger) -> bool:
+    """A candidate is today's release, even where it has the digest of an earlier one."""
+    return ledger.is_rollback and not matrix.cell_named(name)
 
 
 def _runs(matrix: Matrix, digest: str, ledger: Ledger) -> tuple[Evidence, ...]:

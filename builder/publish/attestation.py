@@ -6,11 +6,13 @@ from datetime import date
 
 from pydantic import AwareDatetime
 
-from builder.documents import Document, Record
+from builder.documents import Document, Json, Record
+from builder.evidence.provenance import Provenance
 from builder.evidence.record import Evidence
 from builder.hashing import fingerprint
 from builder.judge.facts import AuditFindings
 from builder.judge.status import TargetStatus
+from builder.judge.withdrawal import Withdrawal
 from builder.oci.manifest import canonical_json, hex_of
 from builder.oci.referrers import Referrers
 from builder.oci.store import Store
@@ -41,7 +43,10 @@ class PublishedPolicy(Record):
 
 
 class Attestation(Document):
-    OMITTED_WHEN_EMPTY = ("audit", "policy", "cell", "veto", "pool_tags", "set_aside", "written", "after", "lost")
+    OMITTED_WHEN_EMPTY = (
+        *("audit", "policy", "cell", "veto", "pool_tags", "set_aside", "written", "after", "lost"),
+        *("provenance", "moving_tags", "rollback", "in_place_of", "withdrawals", "undone"),
+    )
 
     # This counts up for one digest, since a registry keeps attachments in no order.
     sequence: int
@@ -69,6 +74,20 @@ class Attestation(Document):
     # These are the ids of the latest attestations that the publisher saw, and of those that it missed.
     after: tuple[str, ...] = ()
     lost: tuple[str, ...] = ()
+    provenance: Provenance | None = None
+    # These tags were about to name the image. One that was held is not among them.
+    moving_tags: tuple[str, ...] = ()
+    # This says that they came back to it. If a withdrawal sent them, it also has the digest that they left.
+    rollback: bool = False
+    in_place_of: str | None = None
+    # These are the withdrawals in force, and the ids of those that were undone. Each attestation repeats both.
+    withdrawals: tuple[Withdrawal, ...] = ()
+    undone: tuple[str, ...] = ()
+
+    @property
+    def is_notice(self) -> bool:
+        """A notice tells of a withdrawal or a rollback. It is written without the layers, so it has no facts."""
+        return self.policy is None and self.written is not None
 
     @property
     def id(self) -> str:
@@ -79,15 +98,18 @@ class Attestation(Document):
         return (*self.evidence, *self.set_aside)
 
     def statement(self, repository: str, digest: str) -> bytes:
-        subject = {"name": repository, "digest": {"sha256": hex_of(digest)}}
-        return canonical_json(
-            {
-                "_type": "https://in-toto.io/Statement/v1",
-                "subject": [subject],
-                "predicateType": PREDICATE_TYPE,
-                "predicate": self.to_json(),
-            }
-        )
+        return statement_about(repository, digest, PREDICATE_TYPE, self.to_json())
+
+
+def statement_about(repository: str, digest: str, predicate_type: str, predicate: Json) -> bytes:
+    return canonical_json(
+        {
+            "_type": "https://in-toto.io/Statement/v1",
+            "subject": [{"name": repository, "digest": {"sha256": hex_of(digest)}}],
+            "predicateType": predicate_type,
+            "predicate": predicate,
+        }
+    )
 
 
 def attached(store: Store, digest: str) -> list[Attestation]:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timezone
 
+from builder.evidence.provenance import Provenance
 from builder.evidence.record import Evidence
 from builder.judge.facts import has_compat
 from builder.judge.standing import Standing
@@ -19,12 +20,19 @@ _BOOKKEEPING = {"sequence", "evidence", "set_aside", "written", "after"}
 
 
 def new_attestations(
-    assessment: Assessment, ledger: Ledger, fields: dict[str, str], pool_tags: Mapping[str, str], *, signed: bool
+    assessment: Assessment,
+    ledger: Ledger,
+    fields: dict[str, str],
+    pool_tags: Mapping[str, str],
+    *,
+    signed: bool,
+    moving_tags: Sequence[str] = (),
+    provenance: Provenance | None = None,
+    takes_a_tag: bool = False,
 ) -> list[Attestation]:
-    """What to attach, in order. The list is empty if there is no news."""
+    """What to attach, in order. The list is empty if there is no news, and no tag is taken from another image."""
     standing = assessment.standing
-    # `verify --key` sees only what is signed, so that must be whole by itself.
-    visible = Ledger([it for it in ledger.attestations if it.signed]) if signed else ledger
+    visible = visible_part(ledger, signed=signed)
     known = {run.id for run in visible.runs}
     # Failures go first, so that a publish that is killed between two parts has hidden none behind a pass.
     news = sorted((run for run in assessment.evidence if run.id not in known), key=lambda run: run.passed)
@@ -43,8 +51,13 @@ def new_attestations(
         pool_tags=dict(pool_tags),
         written=now().astimezone(timezone.utc),
         lost=ledger.lost,
+        provenance=provenance,
+        moving_tags=tuple(moving_tags),
+        rollback=standing.facts.checks_as_of is not None,
+        withdrawals=tuple(ledger.withdrawals),
+        undone=ledger.undone,
     )
-    if not news and len(visible.head_ids) == 1 and _gist(summary) == _gist(ledger.latest):
+    if not (news or takes_a_tag) and len(visible.head_ids) == 1 and _gist(summary) == _gist(ledger.latest):
         return []
     misleading, after, parts = _misleading_passes(standing, news), visible.head_ids, []
     for runs in _in_parts(news):
@@ -53,6 +66,17 @@ def new_attestations(
         parts.append(summary.model_copy(update={"evidence": evidence, "set_aside": set_aside, "after": after}))
         after = (parts[-1].id,)
     return parts
+
+
+def visible_part(ledger: Ledger, *, signed: bool) -> Ledger:
+    """`verify --key` sees only what is signed, so that must be whole by itself."""
+    return Ledger([it for it in ledger.attestations if it.signed]) if signed else ledger
+
+
+def with_conclusions(notice: Attestation, standing: Standing, ledger: Ledger) -> Attestation:
+    """Release 0.1.0 believes the latest attestation, so a notice must say where the image stands after it."""
+    targets = tuple(_targets_for_the_first_release(standing, ledger))
+    return notice.model_copy(update={"findings": _findings_for_the_first_release(standing), "targets": targets})
 
 
 def _gist(attestation: Attestation) -> object:
@@ -98,10 +122,14 @@ def _misleading_passes(standing: Standing, runs: Sequence[Evidence]) -> set[str]
 
 
 def _findings_for_the_first_release(standing: Standing) -> tuple[Finding, ...]:
-    """It knows no veto, but heeds an error."""
-    veto, fix = standing.facts.veto, "Mend what the command reports, and publish again."
-    as_errors = [Finding(rule="veto", severity="error", owner="image", message=veto, fix=fix)] if veto else []
-    return (*as_errors, *standing.findings)
+    """It knows no veto and no withdrawal, but heeds an error."""
+    withdrawal = standing.facts.withdrawal
+    bars = [
+        ("withdrawn", withdrawal.describe() if withdrawal else None, "Use another image."),
+        ("veto", standing.facts.veto, "Mend what the command reports, and publish again."),
+    ]
+    errors = (Finding(rule=rule, severity="error", owner="image", message=it, fix=fix) for rule, it, fix in bars if it)
+    return (*errors, *standing.findings)
 
 
 def _targets_for_the_first_release(standing: Standing, ledger: Ledger) -> Iterator[TargetStatus]:

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from builder.documents import Json
 from builder.errors import CheckFailed, EnvironmentFault, InputError
 from builder.network import redact
 from builder.oci.reference import Reference
@@ -20,14 +21,17 @@ _NOT_SIGNED = re.compile(
 
 
 def sign(image: Reference, attestation: Attestation, arguments: Sequence[str], folder: Path) -> None:
-    """Sign the image and its evidence. Paths among `arguments` are relative to `folder`."""
+    """Sign the evidence, and the image unless this is only a notice. Paths in `arguments` are relative to `folder`."""
+    if not attestation.is_notice:
+        _write(["sign", *arguments], image, folder)
+    attest(image, PREDICATE_TYPE, attestation.to_json(), arguments, folder)
+
+
+def attest(image: Reference, predicate_type: str, predicate: Json, arguments: Sequence[str], folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        predicate = Path(scratch, "predicate.json")
-        attestation.write(predicate)
-        for action in (["sign"], ["attest", "--type", PREDICATE_TYPE, "--predicate", str(predicate)]):
-            done = _cosign([*action, "--yes", *arguments], image, folder)
-            if done.returncode:
-                raise EnvironmentFault(f"cosign {action[0]} failed: {_last_line(done.stderr)}")
+        path = Path(scratch, "predicate.json")
+        path.write_text(json.dumps(predicate))
+        _write(["attest", "--type", predicate_type, "--predicate", str(path), *arguments], image, folder)
 
 
 def signed_attestations(image: Reference, arguments: Sequence[str]) -> list[Attestation]:
@@ -46,6 +50,11 @@ def require_cosign(place: Reference) -> None:
         raise InputError(f"cosign works only with registries, and {place} is not one.")
     if not shutil.which("cosign"):
         raise EnvironmentFault("Signatures need cosign, which is not on PATH.")
+
+
+def _write(arguments: Sequence[str], image: Reference, folder: Path) -> None:
+    if (done := _cosign([*arguments, "--yes"], image, folder)).returncode:
+        raise EnvironmentFault(f"cosign {arguments[0]} failed: {_last_line(done.stderr)}")
 
 
 def _cosign(arguments: Sequence[str], image: Reference, folder: Path) -> subprocess.CompletedProcess[str]:

@@ -1,12 +1,14 @@
 """Whether a tag that an image has earned may leave the image that it names now."""
 
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Literal
 
-from builder.errors import CheckFailed
+from builder.errors import CheckFailed, InputError
 from builder.judge.standing import Standing
 from builder.judge.throughput import slowdowns
 from builder.matrix.model import Matrix
+from builder.oci.image import Image, find_image
 from builder.oci.manifest import Index, digest_of, is_index
 from builder.oci.referrers import Referrers
 from builder.oci.store import Store
@@ -24,13 +26,24 @@ class Move:
     # Why the tag is held where it is.
     reason: str | None = None
     warning: str | None = None
+    # A node that has the tag's previous image pulls this many bytes of the new one.
+    pull_bytes: int | None = None
+
+
+def bytes_to_pull(image: Image, present: Image) -> int:
+    """A node reuses a layer only when all those below it match too."""
+    pairs = zip(image.layers, present.layers, strict=False)
+    reused = len(list(takewhile(lambda pair: pair[0].diff_id == pair[1].diff_id, pairs)))
+    return sum(layer.blob.size for layer in image.layers[reused:])
 
 
 class MoveGuard:
     """It weighs one image against those that its tags name now."""
 
-    def __init__(self, matrix: Matrix, store: Store, standing: Standing, *, cpu: bool, allow_narrowing: bool) -> None:
-        self._matrix, self._store, self._standing = matrix, store, standing
+    def __init__(
+        self, matrix: Matrix, store: Store, image: Image, standing: Standing, *, cpu: bool, allow_narrowing: bool
+    ) -> None:
+        self._matrix, self._store, self._image, self._standing = matrix, store, image, standing
         self._cpu, self._allow_narrowing, self._referrers = cpu, allow_narrowing, Referrers(store)
 
     def move(self, tag: Tag) -> Move:
@@ -51,17 +64,28 @@ class MoveGuard:
         worst = max(compared, key=lambda slowdown: slowdown.fraction, default=None)
         if worst and worst.holds_tag(policy):
             return Move(tag, "hold", previous, f"this image is {worst}, and max_slowdown is {policy.max_slowdown}")
-        return Move(tag, "move", previous, warning=f"it is {worst}" if worst and worst.is_worth_a_warning else None)
+        warning = f"it is {worst}" if worst and worst.is_worth_a_warning else None
+        return Move(tag, "move", previous, warning=warning, pull_bytes=self._pull_bytes(previous))
+
+    def _pull_bytes(self, previous: str) -> int | None:
+        try:
+            present = find_image(self._store, previous, self._image.config.architecture)
+            return bytes_to_pull(self._image, present) if present else None
+        except InputError:
+            # A tag must be able to leave what is damaged, or is no image for this platform.
+            return None
 
     def _published(self, tag: Tag, manifest: bytes) -> list[tuple[Ledger, Standing]]:
-        """The images under a manifest that have evidence. An index has one for each platform."""
+        """The images under a manifest that have evidence and are not withdrawn. An index has one a platform."""
         if is_index(manifest):
             children = (self._store.get_manifest(it.digest) for it in Index.parse(manifest, self._store).manifests)
             return [found for child in children if child for found in self._published(tag, child)]
         digest = digest_of(manifest)
         ledger = Ledger(read_attestations(self._referrers, digest))
         name = f"{self._store}@{digest}"
-        return [(ledger, recorded_standing(self._matrix, name, digest, ledger))] if ledger else []
+        if not ledger or ledger.withdrawal:
+            return []
+        return [(ledger, recorded_standing(self._matrix, name, digest, ledger))]
 
     def _lost_targets(self, tag: Tag, present: list[tuple[Ledger, Standing]]) -> list[str]:
         # What was recorded counts too, since a rule that is stricter today must not hide a loss.

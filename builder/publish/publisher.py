@@ -3,32 +3,34 @@
 from dataclasses import dataclass, field, replace
 
 from builder import progress
-from builder.cache import cache_dir
 from builder.errors import CheckFailed, InputError
-from builder.evidence.candidates import has_candidate
+from builder.evidence.candidates import has_candidate, provenance_of
+from builder.evidence.provenance import Provenance
 from builder.evidence.record import Evidence
 from builder.evidence.subjects import Subject, subjects
-from builder.files import exclusive
-from builder.hashing import fingerprint
 from builder.judge.advice import Remedy
 from builder.judge.standing import Standing
 from builder.judge.status import TargetStatus, complete_pools
+from builder.judge.withdrawal import Withdrawal
 from builder.matrix.model import Matrix
 from builder.oci.image import Image, copy_image
+from builder.oci.manifest import digest_of
 from builder.oci.reference import Reference
 from builder.oci.referrers import attach
 from builder.oci.store import Store
 from builder.outcomes import Outcomes, for_each
 from builder.publish import cosign
-from builder.publish.assessment import Assessment, assess, has_settings
-from builder.publish.attestation import STATEMENT_MEDIA_TYPE, attached
-from builder.publish.attesting import new_attestations
-from builder.publish.ledger import Ledger
+from builder.publish.assessment import Assessment, assess, has_settings, recorded_standing
+from builder.publish.attestation import attached
+from builder.publish.attesting import new_attestations, visible_part
+from builder.publish.ledger import Ledger, ledger_that_withdraws
 from builder.publish.listing import attach_listing
 from builder.publish.moves import Move, MoveGuard
+from builder.publish.retreat import retreat_from
 from builder.publish.sbom import SBOM_MEDIA_TYPE, sbom
-from builder.publish.tags import Tag, cell_fields, check_templates, earned_tags
+from builder.publish.tags import cell_fields, check_templates, earned_tags, moving_tags_of
 from builder.publish.veto import veto
+from builder.publish.writing import StatementWriter, taking_turns
 from builder.rules.verdict import Stack
 from builder.transports import open_store
 
@@ -43,6 +45,11 @@ class Publication:
     targets: list[TargetStatus]
     moves: list[Move] = field(default_factory=list)
     remedies: list[Remedy] = field(default_factory=list)
+    withdrawal: Withdrawal | None = None
+    # For a rollback, this says which checks it was judged by.
+    judged_by: str | None = None
+    # This is the size of all its layers, which a node that has none of them pulls.
+    size: int = 0
 
     @property
     def is_success(self) -> bool:
@@ -77,20 +84,25 @@ class Publisher:
     def publish(self, subject: Subject, name: str | None = None) -> Publication:
         """`name` stands for {cell} in the tags of an image that is no cell of the matrix."""
         subject = subject.with_manifest()
-        # Publishers on one machine take turns, so that the second one sees what the first has attached.
-        with exclusive(cache_dir() / "locks" / f"publish-{fingerprint(str(self.repository))[:16]}"):
+        with taking_turns(self.repository):
             return self._publish(subject, name)
 
     def _publish(self, subject: Subject, name: str | None) -> Publication:
         digest, settings = subject.image.digest, self.matrix.config.publish
         # Only the destination's attachments count: anyone can write evidence into a registry of their own.
         ledger = Ledger(attached(self._store, digest))
+        if refused := self._refusal_if_withdrawn(subject, ledger):
+            return refused
+        if name is None and self._has_lost_a_tag(ledger, digest):
+            ledger = replace(ledger, is_rolling_back=True)
         assessment = assess(self.matrix, subject, ledger)
         standing = self._with_veto(assessment.standing, subject)
         fields = self._fields(subject, name, ledger, standing.facts.stack)
         refusals, pools = standing.refusals(self.cpu), complete_pools(standing.targets)
         tags = [] if refusals else earned_tags(self.matrix.workspace, settings.tags, fields, digest, pools, self.cpu)
-        guard = MoveGuard(self.matrix, self._store, standing, cpu=self.cpu, allow_narrowing=self.allow_narrowing)
+        guard = MoveGuard(
+            self.matrix, self._store, subject.image, standing, cpu=self.cpu, allow_narrowing=self.allow_narrowing
+        )
         moves = [guard.move(tag) for tag in tags]
         # News about an image that is already out is attached even when it is bad.
         if not self.dry_run and (moves or ledger):
@@ -98,10 +110,15 @@ class Publisher:
             copy_image(subject.image, self._store)
             # Being stale is a fact of the candidate in this folder, and not of the digest.
             of_digest = standing.given(veto=standing.facts.veto, stale=None)
-            self._attach(subject.image, replace(assessment, standing=of_digest), ledger, fields, tags)
+            self._attach(subject.image, replace(assessment, standing=of_digest), ledger, fields, moves)
             for move in moves:
                 if move.action in ("create", "move"):
                     self._store.put_manifest(subject.image.manifest_bytes, move.tag.name)
+            # Whoever withdrew it meanwhile may have looked at the tags before they came to it.
+            if moves and (since := Ledger(attached(self._store, digest))).withdrawal:
+                for tag in retreat_from(self.matrix, self.repository, subject.image).stranded:
+                    progress.warn(f"{tag.name} names the withdrawn image: {tag.reason}")
+                return self._refusal(subject, since)
             if (cell := self.matrix.cell_named(subject.name)) and any(move.tag.pool for move in moves):
                 # Imported here because it loads the Docker SDK, which most publishing has no use for.
                 from builder.shared_system import share_system
@@ -109,9 +126,41 @@ class Publisher:
                 share_system(self.matrix, cell, subject.image, self._store)
         if standing.facts.stale:
             raise CheckFailed(standing.facts.stale)
-        run, failures = standing.earning_run(self.cpu), list(standing.history.failures)
-        image = self.repository.at(digest)
-        return Publication(image, refusals, run, failures, standing.all_targets, moves, standing.remedies)
+        return self._publication(subject, standing, moves)
+
+    def _refusal_if_withdrawn(self, subject: Subject, ledger: Ledger) -> Publication | None:
+        """Nothing is written then, so layers that were deleted for what they hold are not sent again."""
+        homes = [subject.reference, self.matrix.workspace.repository(self.matrix.config.publish.repository)]
+        if ledger.withdrawal:
+            return self._refusal(subject, ledger)
+        elsewhere = ledger_that_withdraws(subject.image.digest, homes, apart_from=self.repository)
+        return self._refusal(subject, elsewhere) if elsewhere else None
+
+    def _refusal(self, subject: Subject, withdrawn: Ledger) -> Publication:
+        return self._publication(
+            subject, recorded_standing(self.matrix, subject.name, subject.image.digest, withdrawn), []
+        )
+
+    def _publication(self, subject: Subject, standing: Standing, moves: list[Move]) -> Publication:
+        return Publication(
+            self.repository.at(subject.image.digest),
+            standing.refusals(self.cpu),
+            standing.earning_run(self.cpu),
+            list(standing.history.failures),
+            standing.all_targets,
+            moves,
+            standing.remedies,
+            standing.facts.withdrawal,
+            standing.rollback_note,
+            subject.image.size,
+        )
+
+    def _has_lost_a_tag(self, ledger: Ledger, digest: str) -> bool:
+        """To publish an image whose tag a later one has is to roll back. Any other meets today's checks."""
+        names = (tag.name for tag in moving_tags_of(self.matrix, ledger, digest).values() if tag.is_for_cpu == self.cpu)
+        present = {digest_of(manifest) for manifest in map(self._store.get_manifest, names) if manifest} - {digest}
+        holders = (Ledger(attached(self._store, other)) for other in present)
+        return any(not holder or holder.published >= ledger.published for holder in holders)
 
     def _with_veto(self, standing: Standing, subject: Subject) -> Standing:
         """A scan is slow, so it runs only where its answer could matter. Without matrix.toml, the last one holds."""
@@ -133,15 +182,31 @@ class Publisher:
         return {"cell": name} | {key: value.partition("+")[0] for key, value in versions.items() if value}
 
     def _attach(
-        self, image: Image, assessment: Assessment, ledger: Ledger, fields: dict[str, str], tags: list[Tag]
+        self, image: Image, assessment: Assessment, ledger: Ledger, fields: dict[str, str], moves: list[Move]
     ) -> None:
-        signing, pool_tags = self.matrix.config.publish.sign, {tag.name: tag.pool for tag in tags if tag.pool}
-        repository = self.repository.location if self.repository.transport == "registry" else fields["cell"]
+        signed = self.matrix.config.publish.sign is not None
+        pool_tags = {move.tag.name: move.tag.pool for move in moves if move.tag.pool}
+        taken = [move.tag.name for move in moves if move.tag.kind != "build" and move.action != "hold"]
+        writer = StatementWriter(self.matrix, self.repository, self._store, image)
         attach(self._store, image, SBOM_MEDIA_TYPE, sbom(fields["cell"], image.digest, assessment.audit))
         attach_listing(self._store, image)
-        for attestation in new_attestations(assessment, ledger, fields, pool_tags, signed=signing is not None):
-            # The plain copy goes last, since a rerun takes it to mean that all of this is done.
-            if signing is not None:
-                cosign.sign(self.repository.at(image.digest), attestation, signing, self.matrix.workspace.folder)
-            statement = attestation.statement(repository, image.digest)
-            attach(self._store, image, STATEMENT_MEDIA_TYPE, statement, pinned=True)
+        provenance = self._provenance(image.digest, ledger)
+        if provenance and provenance != visible_part(ledger, signed=signed).provenance:
+            writer.attach_provenance(provenance, assessment.cell or fields["cell"])
+        takes_a_tag = any(move.action == "move" for move in moves)
+        for attestation in new_attestations(
+            assessment,
+            ledger,
+            fields,
+            pool_tags,
+            signed=signed,
+            moving_tags=taken,
+            provenance=provenance,
+            takes_a_tag=takes_a_tag,
+        ):
+            writer.attach_evidence(attestation)
+
+    def _provenance(self, digest: str, ledger: Ledger) -> Provenance | None:
+        """The first build of a digest stays its origin, so a push that changes nothing attaches nothing."""
+        known, own = ledger.provenance, provenance_of(self.matrix.workspace, self.matrix.cells, digest)
+        return own if own and (known is None or own.tells_more_than(known)) else known

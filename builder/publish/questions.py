@@ -36,6 +36,8 @@ class Answer:
     def complaint(self, image: str) -> str | None:
         """Why the answer is no, for the image as the user named it, or None if it is yes."""
         found = self.verification
+        if withdrawal := found.standing.facts.withdrawal:
+            return f"{image} was {withdrawal.describe()}"
         if self.outlook:
             return _would_break(image, self.outlook)
         tag = found.tags[0] if found.tags else None
@@ -67,6 +69,8 @@ class HeirsAnswer:
         return self.pool in complete_pools(self.inheritance.own.all_targets) if self.pool else None
 
     def complaint(self, image: str) -> str | None:
+        if reason := self.inheritance.withdrawal_reason:
+            return f"{image} is refused, since {reason}"
         if self.outlook:
             return _would_break(image, self.outlook)
         if self.pool is None:
@@ -86,7 +90,13 @@ class Survey:
     def complaint(self, repository: str) -> str | None:
         if not any(self.images.values()):
             return f"No tag of {repository} has evidence."
-        broken = sum(outlook.state == "breaks" for outlook in self.outlooks.values())
+        # A withdrawn image keeps its build tag, which must not fail the question for ever.
+        retired = {
+            tag
+            for tag, found in self.images.items()
+            if found and found.standing.facts.withdrawal and tag not in found.moving_tags
+        }
+        broken = sum(outlook.state == "breaks" for tag, outlook in self.outlooks.items() if tag not in retired)
         return f"{broken} of the {len(self.outlooks)} tags of {repository} would break there." if broken else None
 
 
@@ -185,7 +195,7 @@ def _ask_about_image(
             raise NoEvidence(f"{error}\n  {near_miss}") from None
         return heir
     takes_heirs = any(place.pool == pool and place.accepts_inherited for place in found.standing.all_places)
-    if pool and takes_heirs and not found.is_validated_for(pool):
+    if pool and takes_heirs and not (found.is_validated_for(pool) or found.standing.facts.withdrawal):
         heir = as_an_heir(found.standing)
         if heir and heir.inheritance.kin:
             return heir

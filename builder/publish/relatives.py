@@ -16,13 +16,12 @@ from builder.judge.makeup import Makeup
 from builder.judge.standing import Standing
 from builder.matrix.model import Matrix
 from builder.oci.filesystem import WHITEOUT
-from builder.oci.image import Image, Layer
+from builder.oci.image import Image, Layer, images_under
 from builder.oci.layer import read_tar
 from builder.oci.layout import Layout, LocalStore, is_attachment_tag
-from builder.oci.manifest import Descriptor, Index, is_index
+from builder.oci.manifest import Descriptor
 from builder.oci.reference import Reference, parse_reference
 from builder.oci.referrers import Referrers
-from builder.oci.store import Store
 from builder.parallel import TRANSFERS, parallel_map
 from builder.progress import human_size
 from builder.publish.assessment import standing_beside, standing_without_pulling
@@ -99,23 +98,16 @@ def _images_in_reach(matrix: Matrix, home: Reference) -> Iterator[tuple[Image, R
     staging = [open_store(workspace.repository(settings.staging))] if settings.staging else []
     referrers = Referrers(published)
     for digest in tested_digests(workspace):
-        holders = (_images_under(store, digest) for store in (published, *beside, *staging, LocalStore()))
+        holders = (images_under(store, digest) for store in (published, *beside, *staging, LocalStore()))
         yield from ((image, referrers) for image in next(filter(None, holders), ()))
     for store in (*beside, published):
         referrers, tags = Referrers(store), [tag for tag in store.tags() if not _is_bookkeeping(tag)]
-        for images in parallel_map(partial(_images_under, store), tags, TRANSFERS):
+        for images in parallel_map(partial(images_under, store), tags, TRANSFERS):
             yield from ((image, referrers) for image in images)
 
 
 def _is_bookkeeping(tag: str) -> bool:
     return is_attachment_tag(tag) or tag.startswith(_STAGED)
-
-
-def _images_under(store: Store, name: str) -> list[Image]:
-    content = store.get_manifest(name)
-    if content and is_index(content):
-        return [it for entry in Index.parse(content, store).manifests for it in _images_under(store, entry.digest)]
-    return [Image(content, store)] if content else []
 
 
 def _blobs_beside(image: Image, other: Image) -> list[Descriptor]:
@@ -148,7 +140,7 @@ def _distance(blobs: Sequence[Descriptor], other: Image) -> int:
 
 
 def _worth_comparing(image: Image, found: Sequence[_Found]) -> list[_Found]:
-    """Every one with a failure, and the latest few that are tested on each target. The likeliest parent is first."""
+    """Each that failed or is withdrawn, and the latest few that are tested on each target, likeliest first."""
     heir = Makeup(settings_of(image.config))
 
     def unlikeliness(it: _Found) -> tuple[int, float]:
@@ -160,7 +152,8 @@ def _worth_comparing(image: Image, found: Sequence[_Found]) -> list[_Found]:
     parents: list[str] = []
     for it in sorted(found, key=unlikeliness):
         tested = [status.target for status in it.standing.all_targets if status.state == "tested"]
-        if not chosen or it.standing.history.failures or any(parents.count(at) < _MOST_PARENTS for at in tested):
+        is_bad = it.standing.history.failures or it.standing.facts.withdrawal
+        if not chosen or is_bad or any(parents.count(at) < _MOST_PARENTS for at in tested):
             chosen.append(it)
             parents += tested
     return chosen

@@ -1,11 +1,14 @@
 """Spell tags from the templates in matrix.toml."""
 
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
 from builder.errors import InputError, did_you_mean
 from builder.evidence.subjects import Subject
+from builder.judge.status import complete_pools
 from builder.matrix.cells import Cell
 from builder.matrix.config import TagTemplates
 from builder.matrix.model import Matrix
@@ -13,6 +16,7 @@ from builder.oci.image import find_image
 from builder.oci.layout import is_attachment_tag
 from builder.oci.manifest import hex_of
 from builder.oci.reference import TAG_PATTERN, Reference
+from builder.publish.ledger import Ledger
 from builder.transports import open_store
 from builder.workspace import Workspace
 
@@ -26,6 +30,10 @@ class Tag:
     name: str
     kind: Kind
     pool: str | None = None
+
+    @property
+    def is_for_cpu(self) -> bool:
+        return self.name.endswith(CPU_SUFFIX)
 
 
 def cell_fields(cell: Cell) -> dict[str, str]:
@@ -50,6 +58,32 @@ def earned_tags(
     if not cpu:
         tags += [Tag(_spell(workspace, templates, "pool", fields | {"pool": pool}, ""), "pool", pool) for pool in pools]
     return tags
+
+
+def moving_tags_of(matrix: Matrix, ledger: Ledger, digest: str) -> dict[str, Tag]:
+    """The moving tags that a published image has had, by name. Release 0.1.0 did not say, so they are spelled."""
+    pools = {name: ledger.pool_of_tag(name) for it in ledger.attestations for name in it.moving_tags}
+    tags = {name: Tag(name, "pool" if pool else "cell", pool) for name, pool in pools.items()}
+    for first in (it for it in ledger.attestations if it.written is None):
+        tags = _spelled_today(matrix, first.fields, digest, complete_pools(first.targets)) | tags
+    return tags
+
+
+def possible_tags_of(matrix: Matrix, ledger: Ledger, digest: str, pools: Iterable[str]) -> dict[str, Tag]:
+    """It adds those that the image would get for these pools, under any name that it was published as."""
+    tags, wanted = moving_tags_of(matrix, ledger, digest), list(pools)
+    for fields in {tuple(it.fields.items()) for it in ledger.attestations}:
+        tags = _spelled_today(matrix, dict(fields), digest, wanted) | tags
+    return tags
+
+
+def _spelled_today(matrix: Matrix, fields: dict[str, str], digest: str, pools: list[str]) -> dict[str, Tag]:
+    tags = []
+    for cpu in (False, True):
+        # Today's templates may need a value that the image was published without.
+        with suppress(InputError):
+            tags += earned_tags(matrix.workspace, matrix.config.publish.tags, fields, digest, pools, cpu)
+    return {tag.name: tag for tag in tags if tag.kind != "build"}
 
 
 def published_cell(workspace: Workspace, templates: TagTemplates, cell: Cell, repository: Reference) -> Subject | None:

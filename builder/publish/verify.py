@@ -21,7 +21,7 @@ from builder.parallel import TRANSFERS, parallel_map
 from builder.publish import cosign
 from builder.publish.assessment import recorded_standing
 from builder.publish.attestation import Attestation, read_attestations
-from builder.publish.ledger import Ledger
+from builder.publish.ledger import Ledger, ledger_that_withdraws
 from builder.rules.hardware import Node
 from builder.rules.tables import Tables
 from builder.transports import open_image, open_store
@@ -71,6 +71,9 @@ def verify_image(
     if reference.transport not in ("registry", "oci"):
         raise InputError(f"{reference} cannot carry evidence. Name the image in its registry or OCI layout.")
     image, tags = reference.at(open_image(reference, arch).digest), (reference.tag,) if reference.tag else ()
+    published = matrix.workspace.repository(matrix.config.publish.repository)
+    if original := ledger_that_withdraws(str(image.digest), [published], apart_from=reference):
+        return _verification(matrix, image, tags, original, is_signed=False, local_runs=True)
     found = _verify(matrix, Referrers(open_store(reference)), image, tags, cosign_arguments, local_runs=True)
     if found is None:
         raise NoEvidence(f"{reference} has no evidence attached: build-images did not publish it.")
@@ -131,12 +134,24 @@ def _verify(
     local_runs: bool,
 ) -> Verification | None:
     digest, is_signed = str(image.digest), bool(cosign_arguments)
-    attestations = read_attestations(referrers, digest)
+    attestations = plain = read_attestations(referrers, digest)
     if is_signed:
-        attestations = _as_attached(cosign.signed_attestations(image, cosign_arguments), attestations)
-    if not (ledger := Ledger(attestations)):
+        try:
+            attestations = _as_attached(cosign.signed_attestations(image, cosign_arguments), plain)
+        except CheckFailed:
+            # That it is withdrawn matters more than that it is not signed.
+            if not Ledger(plain).withdrawal:
+                raise
+            is_signed = False
+    if not (ledger := Ledger(attestations, unsigned=plain)):
         return None
-    standing = recorded_standing(matrix, str(image), digest, ledger, local_runs=local_runs and not is_signed)
+    return _verification(matrix, image, tags, ledger, is_signed=is_signed, local_runs=local_runs and not is_signed)
+
+
+def _verification(
+    matrix: Matrix, image: Reference, tags: tuple[str, ...], ledger: Ledger, *, is_signed: bool, local_runs: bool
+) -> Verification:
+    standing = recorded_standing(matrix, str(image), str(image.digest), ledger, local_runs=local_runs)
     return Verification(image, tags, is_signed, ledger.latest, standing.history, standing.all_targets, standing, ledger)
 
 

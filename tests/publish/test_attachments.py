@@ -88,7 +88,7 @@ def test_two_publishers_that_race_lose_no_failure(cli, shop, registry, monkeypat
             raise InterruptedError
 
     # They are on two machines, so they share no lock.
-    monkeypatch.setattr(publisher, "exclusive", lambda path: nullcontext())
+    monkeypatch.setattr(publisher, "taking_turns", lambda repository: nullcontext())
     monkeypatch.setattr(Repository, "put_manifest", overtaken)
     shop.keep(passed(10, digest=image.digest))
     with pytest.raises(InterruptedError) if is_killed else nullcontext():

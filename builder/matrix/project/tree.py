@@ -55,13 +55,13 @@ def project_files(folder: Path, home: Path) -> list[str]:
 def git_files(folder: Path, home: Path, *kinds: str) -> Iterator[str]:
     """`kinds` are options of `git ls-files`. Outside a repository the .gitignore files count all the same."""
     command = ["ls-files", "-z", "--exclude-standard", *kinds]
-    if _is_in_repository(folder):
-        listing = _git(folder, *command)
+    if is_in_repository(folder):
+        listing = git_output(folder, *command)
     else:
         top = home if folder.is_relative_to(home) else folder
         with tempfile.TemporaryDirectory() as empty:
-            _git(top, "init", "--quiet", "--bare", empty)
-            listing = _git(folder, f"--git-dir={empty}", f"--work-tree={top}", *command)
+            git_output(top, "init", "--quiet", "--bare", empty)
+            listing = git_output(folder, f"--git-dir={empty}", f"--work-tree={top}", *command)
     for name in {name.rstrip("/") for name in listing.split("\0") if name}:
         if (path := folder / name).is_symlink() or path.is_file():
             yield name
@@ -83,7 +83,7 @@ def without_shadows(files: Collection[str], installed: Iterable[str]) -> list[st
     return [name for name in files if name.partition("/")[0] not in completed]
 
 
-def _is_in_repository(folder: Path) -> bool:
+def is_in_repository(folder: Path) -> bool:
     """A folder that its repository ignores whole is no part of that repository."""
     done = _run(folder, "check-ignore", "--quiet", ".")
     if done.returncode > 1 and b"not a git repository" not in done.stderr:
@@ -91,7 +91,7 @@ def _is_in_repository(folder: Path) -> bool:
     return done.returncode == 1 or (done.returncode == 0 and (folder / ".git").exists())
 
 
-def _git(folder: Path, *arguments: str) -> str:
+def git_output(folder: Path, *arguments: str) -> str:
     if (done := _run(folder, *arguments)).returncode:
         raise GitFailure(done.stderr.decode(errors="replace").strip())
     return os.fsdecode(done.stdout)

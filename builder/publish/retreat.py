@@ -1,0 +1,186 @@
+"""Move the tags that name a withdrawn image back, each to the latest earlier image that stands for it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from builder import progress
+from builder.errors import InputError
+from builder.judge.standing import Standing
+from builder.matrix.model import Matrix
+from builder.oci.image import Image, images_under
+from builder.oci.layout import is_attachment_tag
+from builder.oci.manifest import digest_of, hex_of, is_index
+from builder.oci.reference import Reference
+from builder.oci.referrers import Referrers
+from builder.parallel import TRANSFERS, parallel_map
+from builder.publish.assessment import recorded_standing
+from builder.publish.attestation import attached, read_attestations
+from builder.publish.attesting import visible_part
+from builder.publish.ledger import Ledger
+from builder.publish.moves import bytes_to_pull
+from builder.publish.notices import attach_notice
+from builder.publish.tags import Tag, moving_tags_of, possible_tags_of
+from builder.publish.writing import StatementWriter
+from builder.transports import open_store
+
+
+@dataclass(frozen=True)
+class StrandedTag:
+    """It still names the withdrawn image."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Rollback:
+    """The tags that go back to one image."""
+
+    image: Image
+    tags: Sequence[Tag]
+    # This says which checks the image was judged by.
+    judged_by: str | None
+    # A node that has the withdrawn image pulls this many bytes.
+    pull_bytes: int
+
+
+@dataclass(frozen=True)
+class Retreat:
+    rollbacks: Sequence[Rollback] = ()
+    stranded: Sequence[StrandedTag] = ()
+
+
+def retreat_from(matrix: Matrix, repository: Reference, image: Image, *, dry_run: bool = False) -> Retreat:
+    """Call it once the withdrawal is attached. It looks only at where the tags are now, so a rerun does the rest."""
+    plan = _Survey(matrix, repository, image).plan()
+    if dry_run:
+        return plan
+    store, rollbacks, stranded = open_store(repository), list[Rollback](), list(plan.stranded)
+    for rollback in plan.rollbacks:
+        _announce(matrix, repository, rollback, image.digest)
+        moved = []
+        for tag in rollback.tags:
+            # A registry cannot compare and swap, so this only narrows the time in which a newer release is undone.
+            if store.get_manifest(tag.name) == image.manifest_bytes:
+                store.put_manifest(rollback.image.manifest_bytes, tag.name)
+                moved.append(tag)
+        if Ledger(attached(store, rollback.image.digest)).withdrawal:
+            # Whoever withdrew that one meanwhile may have looked at the tags before they came to it.
+            further = retreat_from(matrix, repository, rollback.image)
+            rollbacks += further.rollbacks
+            stranded += further.stranded
+        elif moved:
+            rollbacks.append(replace(rollback, tags=moved))
+    return Retreat(rollbacks, stranded)
+
+
+def _announce(matrix: Matrix, repository: Reference, rollback: Rollback, withdrawn: str) -> None:
+    """It goes before the tags, so that nobody meets them on an image that today's checks would refuse."""
+    store, signed = open_store(repository), matrix.config.publish.sign is not None
+    attach_notice(
+        StatementWriter(matrix, repository, store, rollback.image),
+        Ledger(attached(store, rollback.image.digest)),
+        signed=signed,
+        moving_tags=tuple(tag.name for tag in rollback.tags),
+        pool_tags={tag.name: tag.pool for tag in rollback.tags if tag.pool},
+        rollback=True,
+        in_place_of=withdrawn,
+    )
+
+
+@dataclass(frozen=True)
+class _Earlier:
+    matrix: Matrix
+    name: str
+    image: Image
+    ledger: Ledger
+
+    @cached_property
+    def standings(self) -> list[Standing]:
+        """A failure in the work folder counts against it, but a tag may rest only on what is attached, or signed."""
+        proof = visible_part(self.ledger, signed=self.matrix.config.publish.sign is not None)
+        views = [(self.ledger, True), (proof, False)] if proof else []
+        return [
+            recorded_standing(
+                self.matrix, self.name, self.image.digest, replace(ledger, is_rolling_back=True), local_runs=local_runs
+            )
+            for ledger, local_runs in views
+        ]
+
+    def is_called(self, tag: Tag) -> bool:
+        return tag.name in possible_tags_of(self.matrix, self.ledger, self.image.digest, filter(None, [tag.pool]))
+
+    def why_not(self, tag: Tag) -> str | None:
+        if not self.standings:
+            return "its evidence is not signed, which publishing it again mends"
+        return next(filter(None, (it.why_not_earned(tag.pool, tag.is_for_cpu) for it in self.standings)), None)
+
+    def precedence(self, tag: Tag) -> tuple[object, ...]:
+        """The last image to have the tag comes first, since the team may have rolled a newer one back or held it."""
+        times = (it.written for it in self.ledger.attestations if it.written and tag.name in it.moving_tags)
+        has_had_it = tag.name in moving_tags_of(self.matrix, self.ledger, self.image.digest)
+        return has_had_it, max(times, default=self.ledger.published), self.image.digest
+
+
+class _Survey:
+    def __init__(self, matrix: Matrix, repository: Reference, withdrawn: Image) -> None:
+        self._matrix, self._repository, self._withdrawn = matrix, repository, withdrawn
+        self._store = open_store(repository)
+        names = [tag for tag in self._store.tags() if not is_attachment_tag(tag)]
+        contents = parallel_map(self._store.get_manifest, names, TRANSFERS)
+        self._manifests = {name: content for name, content in zip(names, contents, strict=True) if content}
+        # A publisher attaches before it tags, so a ledger that is read after the tags knows them all.
+        self._referrers = Referrers(self._store)
+        self._ledger = Ledger(read_attestations(self._referrers, withdrawn.digest))
+
+    def plan(self) -> Retreat:
+        digest, stranded = self._withdrawn.digest, []
+        pools = {status.pool for it in self._ledger.attestations for status in it.targets}
+        ours = possible_tags_of(self._matrix, self._ledger, digest, pools)
+        going: dict[str, list[Tag]] = defaultdict(list)
+        for name in self._moving_tags():
+            if is_index(self._manifests[name]):
+                stranded.append(StrandedTag(name, "it names an index that holds the image, so make that index anew"))
+            elif name not in ours:
+                stranded.append(StrandedTag(name, "build-images did not make this tag, so move it yourself"))
+            elif isinstance(home := self._home_for(ours[name]), StrandedTag):
+                stranded.append(home)
+            else:
+                going[home.image.digest].append(ours[name])
+        return Retreat([self._rollback(self._earlier[home], tags) for home, tags in going.items()], stranded)
+
+    def _moving_tags(self) -> Iterator[str]:
+        """Whatever its template, the tag that never moves has the start of the digest in it."""
+        digest = self._withdrawn.digest
+        for name, content in sorted(self._manifests.items()):
+            under = [it.digest for it in images_under(self._store, name)] if is_index(content) else [digest_of(content)]
+            if digest in under and hex_of(digest)[:12] not in name:
+                yield name
+
+    def _home_for(self, tag: Tag) -> _Earlier | StrandedTag:
+        called = (it for it in self._earlier.values() if it.is_called(tag))
+        ranked = sorted(called, key=lambda it: it.precedence(tag), reverse=True)
+        if home := next((it for it in ranked if not it.why_not(tag)), None):
+            return home
+        latest = f". The latest is {ranked[0].image.digest[:19]}: {ranked[0].why_not(tag)}" if ranked else ""
+        return StrandedTag(tag.name, f"no earlier image stands for it{latest}")
+
+    def _rollback(self, home: _Earlier, tags: Sequence[Tag]) -> Rollback:
+        return Rollback(home.image, tags, home.standings[0].rollback_note, bytes_to_pull(home.image, self._withdrawn))
+
+    @cached_property
+    def _earlier(self) -> dict[str, _Earlier]:
+        def read(content: bytes) -> _Earlier | None:
+            name = str(self._repository.at(digest_of(content)))
+            try:
+                ledger = Ledger(read_attestations(self._referrers, digest_of(content)))
+            except InputError as error:
+                progress.warn(f"No tag goes back to {name}: {error}")
+                return None
+            is_earlier = ledger and ledger.published <= self._ledger.published
+            return _Earlier(self._matrix, name, Image(content, self._store), ledger) if is_earlier else None
+
+        others = {it for it in self._manifests.values() if not is_index(it)} - {self._withdrawn.manifest_bytes}
+        return {it.image.digest: it for it in parallel_map(read, others, TRANSFERS) if it}
