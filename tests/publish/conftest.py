@@ -18,9 +18,11 @@ class Shop:
 
     project: Project
 
-    def build(self, version="1", cell=CELL, files=None, **options):
+    def build(self, version="1", cell=CELL, files=None, provenance=None, **options):
         image = torch_image({"/version": version.encode(), **(files or {})}, **options)
-        candidate = Candidate(cell=cell, digest=image.digest, lock_hash="", location=str(LocalStore()))
+        candidate = Candidate(
+            cell=cell, digest=image.digest, lock_hash="", location=str(LocalStore()), provenance=provenance
+        )
         save_candidate(self.project.matrix.workspace, candidate)
         return image
 

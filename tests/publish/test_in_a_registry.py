@@ -1,17 +1,22 @@
+import base64
 import itertools
 import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from builder.evidence.provenance import Provenance
 from builder.oci.image import find_image
 from builder.oci.layout import is_attachment_tag
 from builder.oci.manifest import Index
+from builder.oci.referrers import attachments
 from builder.oci.registry.repository import Repository
-from builder.publish.attestation import attached
+from builder.publish.attestation import STATEMENT_MEDIA_TYPE, attached
 from builder.publish.listing import LISTING_MEDIA_TYPE
+from tests.publish.runs import START
 from tests.support.projects import CELL
 from tests.support.proxy import drop, proxy_for
 
@@ -102,7 +107,7 @@ def test_a_rerun_sends_nothing_and_repairs_a_lost_attachment(cli, shop, reposito
     assert len(listed["manifests"]) == 3
 
 
-def publish_until_killed(proxy, writes):
+def publish_until_killed(proxy, writes, *arguments):
     """The paths that were written before the kill, or None if it finished first."""
     finished = []
 
@@ -118,7 +123,7 @@ def publish_until_killed(proxy, writes):
         return drop(request)
 
     proxy.interfere = kill_after_the_last_write
-    process = subprocess.Popen([sys.executable, "-m", "builder", "publish"], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen([sys.executable, "-m", "builder", "publish", *arguments], stdout=subprocess.DEVNULL)
     assert process.wait() in (0, -signal.SIGKILL)
     proxy.interfere = None
     return finished if process.returncode else None
@@ -141,7 +146,33 @@ def test_a_publish_killed_at_any_write_leaves_sound_tags_and_a_rerun_finishes(cl
     assert step > 10
 
 
-def test_cosign_signs_and_only_evidence_under_the_right_key_counts(cli, shop, registry, tool, monkeypatch):
+@pytest.mark.stack
+def test_a_withdrawal_killed_at_any_write_is_finished_by_a_rerun(cli, shop, repository, proxy, registry):
+    """It names the moving tag, which the killed run may already have moved to the good image."""
+    good, direct = shop.tags()[CELL], Repository(f"{registry}/team/pytorch")
+    for step in itertools.count(1):
+        shop.test(bad := shop.build(f"version {step}"))
+        cli("publish")
+        arguments = f"{repository}:{CELL}", "--withdraw", f"fault {step}"
+        proxy.seen.clear()
+        is_killed = publish_until_killed(proxy, step, *arguments) is not None
+        if direct.get_manifest(CELL) != bad.manifest_bytes:
+            cli("verify", f"{repository}@{bad.digest}", expect=1)
+        cli("publish", *arguments)
+        assert not any(proxy.count("GET", layer.digest) for layer in bad.manifest.layers)
+        assert shop.tags()[CELL] == shop.tags()[f"{CELL}-g5"] == good
+        assert f"fault {step}" in cli("verify", f"{repository}@{bad.digest}", expect=1).err
+        listed = json.loads(direct.get_manifest(bad.digest.replace(":", "-")))["manifests"]
+        assert sum(entry["artifactType"] == STATEMENT_MEDIA_TYPE for entry in listed) == 2
+        cli("verify", f"{repository}:{CELL}", "--pool", "g5")
+        if not is_killed:
+            break
+    assert step > 8
+
+
+@pytest.fixture
+def keys(cli, tool, monkeypatch):
+    """It gives cosign's arguments for signing and for checking."""
     monkeypatch.setenv("COSIGN_PASSWORD", "")
     for name in ("ours", "theirs"):
         tool("cosign", "generate-key-pair", "--output-key-prefix", name)
@@ -149,7 +180,58 @@ def test_cosign_signs_and_only_evidence_under_the_right_key_counts(cli, shop, re
     tool("cosign", "signing-config", "create", "--out", "services.json")
     tool("cosign", "trusted-root", "create", "--out", "root.json")
     signing = ["--key", "ours.key", "--signing-config", "services.json", "--trusted-root", "root.json"]
-    offline = ["--insecure-ignore-tlog", "--trusted-root=root.json"]
+    return signing, ["--insecure-ignore-tlog", "--trusted-root=root.json"]
+
+
+def test_a_withdrawal_needs_no_signature_but_its_undoing_does(cli, shop, registry, keys):
+    (signing, offline), name = keys, f"{registry}/signed"
+    under_key = ["--key", "ours.pub", *(f"--cosign-arg={flag}" for flag in offline)]
+
+    def release(version, **settings):
+        shop.project.write(pools=POOLS, publish={"repository": name, **settings})
+        shop.test(image := shop.build(version))
+        cli("publish")
+        return f"{name}@{image.digest}"
+
+    good, unsigned, bad = release("1", sign=signing), release("2"), release("3", sign=signing)
+    Path("ours.key").rename("away.key")
+    assert "its tags have not moved" in cli("publish", bad, "--withdraw", "it leaks", expect=3).err
+    assert "it leaks" in cli("verify", bad, *under_key, expect=1).err
+    Path("away.key").rename("ours.key")
+    cli("publish", bad, "--withdraw", "it leaks")
+    assert cli("verify", f"{name}:{CELL}", "--pool", "g5", *under_key, "--json").json["image"] == good
+    cli("publish", unsigned, "--withdraw", "it leaks too")
+    assert "it leaks too" in cli("verify", unsigned, *under_key, expect=1).err
+    shop.project.write(pools=POOLS, publish={"repository": name})
+    assert "`verify --key` refuses it" in cli("publish", bad, "--reinstate").err
+    cli("verify", bad)
+    assert "it leaks" in cli("verify", bad, *under_key, expect=1).err
+    shop.project.write(pools=POOLS, publish={"repository": name, "sign": signing})
+    cli("publish", bad, "--reinstate")
+    cli("verify", bad, "--pool", "g5", *under_key)
+
+
+def test_other_tools_find_the_provenance_as_slsa(cli, shop, registry, tool, keys):
+    (signing, offline), name = keys, f"{registry}/traced"
+    shop.project.write(pools=POOLS, publish={"repository": name, "sign": signing})
+    origin = Provenance(built=START, builder="1", commit="a" * 40, is_clean=False, repository="https://git.test/a")
+    shop.test(image := shop.build(provenance=origin))
+    cli("publish")
+    checked = tool(
+        "cosign", "verify-attestation", "--type=slsaprovenance1", "--key=ours.pub", *offline, f"{name}:{CELL}"
+    )
+    signed = json.loads(base64.b64decode(json.loads(checked)["payload"]))
+    statements = map(json.loads, attachments(Repository(name), image.digest, STATEMENT_MEDIA_TYPE))
+    [plain] = (it for it in statements if it["predicateType"] == "https://slsa.dev/provenance/v1")
+    assert plain["predicate"] == signed["predicate"] and plain["subject"][0]["digest"]["sha256"] == image.digest[7:]
+    [source] = plain["predicate"]["buildDefinition"]["resolvedDependencies"]
+    assert (source["uri"], source["digest"]) == ("git+https://git.test/a", {"gitCommit": "a" * 40})
+    assert source["annotations"] == {"clean": False}
+    assert plain["predicate"]["runDetails"]["metadata"] == {"startedOn": "2026-01-01T00:00:00Z"}
+
+
+def test_cosign_signs_and_only_evidence_under_the_right_key_counts(cli, shop, registry, tool, keys):
+    signing, offline = keys
     name, image = f"{registry}/signed", shop.build()
 
     def verify(key, pool, expect):

@@ -7,16 +7,17 @@ import pytest
 from builder.judge.inheritance import Inheritance, Relative
 from builder.judge.makeup import Makeup
 from builder.judge.status import complete_pools
+from builder.judge.withdrawal import Withdrawal
 from builder.rules.hardware import Node, find_gpu
-from tests.publish.runs import H200, R580, R595, failed, hung, judged, on_cpu, passed, policy_with
+from tests.publish.runs import H200, R580, R595, START, failed, hung, judged, on_cpu, passed, policy_with
 
 POOL = {"gpu": "H100", "driver": R580, "accept_inherited": True}
 SAME, OTHER = Makeup({}), Makeup(dict.fromkeys(["env A", "env B", "env C", "env D"], ""))
 
 
-def relative(*runs, name="parent", pool=POOL, makeup=SAME, unread=None, **facts):
+def relative(*runs, name="parent", pool=POOL, makeup=SAME, unread=None, added="", **facts):
     standing = judged(runs, policy_with({"p": pool}), **facts)
-    return Relative(replace(standing, facts=replace(standing.facts, name=name)), makeup, SAME, unread)
+    return Relative(replace(standing, facts=replace(standing.facts, name=name)), makeup, SAME, unread, frozenset(added))
 
 
 def heir(*relatives, runs=(), pool=POOL, **facts):
@@ -109,3 +110,44 @@ def test_on_a_node_an_heir_is_at_best_predicted_and_breaks_where_its_parent_does
 
     assert outlook(relative(passed(0))) == outlook(relative(failed(0), makeup=OTHER)) == "predicted"
     assert outlook(relative(failed(0))) == "breaks"
+
+
+WITHDRAWN = {"name": "bad", "withdrawal": Withdrawal(id="1", reason="it leaks", at=START)}
+
+
+@pytest.mark.parametrize(
+    ("others", "is_refused"),
+    [
+        ([], True),
+        ([relative(passed(0))], True),
+        ([relative(passed(10))], True),
+        ([relative(on_cpu(20))], True),
+        ([relative(passed(20), makeup=OTHER)], True),
+        ([relative(passed(20), **WITHDRAWN)], True),
+        # Only the withdrawn image has the heir's layer b.
+        ([relative(passed(20), added="ab")], True),
+        ([relative(passed(0)), relative(passed(20), added="a")], False),
+    ],
+)
+def test_an_heir_of_a_withdrawn_image_is_blocked_until_a_later_one_takes_its_place(others, is_refused):
+    found = heir(relative(passed(1), passed(10), added="a", **WITHDRAWN), *others)
+    [claim], outlook = found.claims, found.outlook_on(Node(R580, find_gpu("H100", found.own.policy.tables)))
+    if is_refused:
+        reason = "it inherits from bad, which was withdrawn on 2026-01-01: it leaks"
+        assert (claim.status.state, claim.status.reason, claim.is_accepted) == ("blocked", reason, False)
+        assert (outlook.state, outlook.reason) == ("breaks", reason)
+    else:
+        assert (found.parents, gaps(found), outlook.state) == (["parent"], [], "predicted")
+
+
+def test_a_withdrawn_images_outdated_pass_still_dates_it():
+    outdated = judged(
+        [passed(10)], policy_with({"p": POOL}, selftest={"imports": ["new"]}), withdrawal=WITHDRAWN["withdrawal"]
+    )
+    assert heir(Relative(outdated, SAME, SAME), relative(passed(0))).withdrawn_parent
+
+
+def test_a_withdrawal_does_not_reach_an_image_that_is_tested_itself_or_is_no_kin():
+    assert gaps(heir(relative(passed(10), **WITHDRAWN), runs=[passed(0)])) == []
+    assert heir(relative(passed(10), **WITHDRAWN), runs=[on_cpu(20)]).withdrawn_parent
+    assert heir(relative(passed(10), makeup=OTHER, **WITHDRAWN), relative(passed(0))).parents == ["parent"]

@@ -15,6 +15,7 @@ from builder.judge.outlook import outlook_on
 from builder.judge.prediction import why_ruled_out
 from builder.judge.status import complete_pools, why_not_validated
 from builder.judge.throughput import slowdowns, throughputs
+from builder.judge.withdrawal import Withdrawal, in_force
 from builder.rules.compat import compat_from_tables
 from builder.rules.findings import finding
 from builder.rules.hardware import Gpu, Node, find_gpu, is_same_model
@@ -626,3 +627,35 @@ def test_the_judge_never_reads_the_clock():
     sources = "".join(path.read_text() for path in Path(builder.judge.__file__).parent.glob("*.py"))
     assert "def standing_of" in sources
     assert not re.findall(r"\.(?:today|now|utcnow)\(|\.holds\b|import time\b|from time\b", sources)
+
+
+def withdrawal(name, day):
+    return Withdrawal(id=name, reason=name, at=START + timedelta(days=day))
+
+
+def test_a_withdrawal_holds_until_it_is_undone_by_name():
+    old, new, undone = withdrawal("old", 0), withdrawal("new", 1), withdrawal("undone", 2)
+    assert in_force([old, undone, new, old], {"undone", "never made"}) == [new, old]
+
+
+def test_a_withdrawal_comes_before_every_other_answer():
+    policy, words = policy_with({"p": {"gpu": "H100", "driver": R580}}), "withdrawn on 2026-01-01: bad"
+    audit = AuditFindings(everywhere=(finding("cpu-torch", "It has no CUDA.", severity="error"),))
+    for facts in ({}, {"audit": audit}):
+        standing = judged([passed(999)], policy, withdrawal=withdrawal("bad", 0), **facts)
+        assert standing.refusals(cpu=False) == standing.refusals(cpu=True) == [words]
+        assert [(status.state, status.reason) for status in standing.targets] == [("blocked", words)]
+        assert outlook_on(policy.nodes[0], standing).reason == words
+
+
+def test_each_tag_says_why_it_is_not_earned():
+    pools = {"other": {"gpu": "H200", "driver": R580}, "p": {"gpu": "H100", "driver": [R580, R595]}}
+    standing = judged([passed(0), passed(0, gpu=H200)], policy_with(pools))
+    assert standing.why_not_earned(None, cpu=False) is standing.why_not_earned("other", cpu=False) is None
+    assert "no CPU evidence" in standing.why_not_earned(None, cpu=True)
+    assert standing.why_not_earned("p", cpu=False).startswith("p@595 untested")
+    assert standing.why_not_earned("gone", cpu=False) == "it was never judged for gone"
+
+
+def test_only_a_rollback_has_a_note():
+    assert judged([]).rollback_note is None and judged([], checks_as_of=START).rollback_note.endswith("on 2026-01-01")
