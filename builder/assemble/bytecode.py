@@ -59,7 +59,7 @@ class Compiler:
             sources = f"/sources-{secrets.token_hex(8)}.zip"
             command = [INTERPRETER, "-S", "-c", self._script, sources]
             blob = store.add_blob(self._running().output_of(command, {sources: _zipped(batch)}), "application/zip")
-            # A starved Docker client can miss what a short command prints, and that must not be remembered.
+            # An answer that was cut off must not be remembered, or every later build would fail on it.
             if not zipfile.is_zipfile(store.path_of(blob.digest)):
                 raise EnvironmentFault("The engine lost the bytecode that the image compiled. Try again.")
             memo.set(blob.to_json())

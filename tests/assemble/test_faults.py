@@ -1,5 +1,6 @@
 """Every fault ends in a clear message or a recovery, and a rerun reaches the same digest."""
 
+import http.client
 import itertools
 import os
 import random
@@ -8,14 +9,16 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager, suppress
 
 import pytest
 
 from builder import network
 from builder.cache import cache_dir
-from builder.engine.docker.containers import LABEL
+from builder.engine.docker.containers import LABEL, Container
 from builder.engine.docker.sdk import users_host
+from builder.engine.protocol import Invocation
 from builder.wheels.fetch import cached_wheel
 from tests.support.proxy import drop, proxy_for
 from tests.support.wheels import make_wheel
@@ -163,3 +166,18 @@ def test_an_engine_that_dies_is_reported(cli, buildable, expected, tmp_path_fact
     assert done.returncode == 3 and "Docker engine" in done.stderr and "Traceback" not in done.stderr
     cli("build")
     assert buildable.image().digest == expected
+
+
+def test_bytecode_that_the_engine_lost_is_not_remembered(cli, buildable, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Container, "output_of", lambda *_: iter(()))
+        assert "lost the bytecode" in cli("build", expect=3).err
+    cli("build")
+
+
+def test_a_client_that_is_late_to_read_loses_no_output(engine, system, monkeypatch):
+    with engine.session(system.image, Invocation(user="0", deadline_seconds=60)) as session:
+        begin = http.client.HTTPResponse.begin
+        monkeypatch.setattr(http.client.HTTPResponse, "begin", lambda self: (time.sleep(0.4), begin(self)))
+        assert b"".join(session.output_of(["echo", "short"], {})) == b"short\n"
+        monkeypatch.setattr(http.client.HTTPResponse, "begin", begin)
