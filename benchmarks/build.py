@@ -95,10 +95,10 @@ def largest_process(*marks):
 
 
 class Bench:
-    def __init__(self, folder, cells):
+    def __init__(self, folder, cells, source=CHECKOUT):
         self.folder, self.cells = folder, cells
-        shutil.copy(CHECKOUT / "matrix.toml", folder)
-        shutil.copytree(CHECKOUT / "images/cells", folder / "images/cells")
+        shutil.copy(source / "matrix.toml", folder)
+        shutil.copytree(source / "images/cells", folder / "images/cells")
         self.matrix = load_matrix(folder / "matrix.toml").select(cells)
         self.locks = {cell.name: current_lock(self.matrix.workspace, recipe_of(cell)) for cell in self.matrix.cells}
         self.hashes = {}
@@ -129,11 +129,16 @@ class Bench:
             load_image(engine, self.system)
         write_image(self.system, parse_reference(f"docker-archive:{self.folder}/system.tar:{SYSTEM}"))
 
-    def ours(self, index_url):
+    def fresh_cache(self):
+        """It has the wheels and what making the system image leaves, and no layer of a cell."""
         cache = self.folder / "cache"
-        for name in ("downloads", "memos/system"):
+        for name in ("downloads", "memos/system", "memos/layer-contents"):
             shutil.copytree(cache_dir() / name, cache / name, copy_function=os.link)
         copy_image(self.system, Layout(cache / "store"))
+        return cache
+
+    def ours(self, index_url):
+        cache = self.fresh_cache()
         env = os.environ | {"BUILD_IMAGES_CACHE": str(cache), "UV_DEFAULT_INDEX": index_url}
         # The builder, the compilers in the container, and the engine and registry.
         marks = ("-m\0builder", "\0/sources-", str(self.folder))
@@ -163,7 +168,7 @@ class Bench:
             report("  CPU seconds", ", ".join(f"{name} {value:.0f}" for name, value in spent.items()))
             report("  nothing changed", f"{build(CELLS[0]):.2f} s")
             plain, sibling = (find_image(repository, cell, "amd64") for cell in CELLS[:2])
-            extra = sum(layer.blob.size for layer in sibling.layers[_shared_prefix(plain, sibling) :])
+            extra = bytes_to_pull(plain, sibling)
             report("  another NCCL", f"{seconds[1]:.1f} s; a node with the first cell pulls {extra / sibling.size:.1%}")
             with self.adding("small", env):
                 took = build(CELLS[0])
@@ -204,8 +209,11 @@ class Bench:
         return seconds, stored
 
 
-def _shared_prefix(one, other):
-    return next(count for count, pair in enumerate(zip(one.layers, other.layers, strict=True)) if pair[0] != pair[1])
+def bytes_to_pull(held, wanted):
+    """A node reuses a layer only when all below it match."""
+    pairs = enumerate(zip(held.layers, wanted.layers, strict=True))
+    shared = next(count for count, (one, other) in pairs if one != other)
+    return sum(layer.blob.size for layer in wanted.layers[shared:])
 
 
 def start_up(folder):

@@ -24,7 +24,7 @@ def split_dockerfile(generated, lock):
     head += "COPY --from=uv /uv/bin/uv /usr/local/bin/uv\n"
     install = "uv pip install --python /opt/venv/bin/python --no-cache --no-deps --compile-bytecode"
     steps = (" ".join(f"{w.name}=={w.version}" for w in lock.wheels if tier_of(w) == tier) for tier in Tier)
-    return head + "".join(f"RUN {install} {pins}\n" for pins in steps) + tail
+    return head + "".join(f"RUN {install} {pins}\n" for pins in steps if pins) + tail
 
 
 class Peer:
