@@ -111,6 +111,6 @@ install_missing
 make_venv
 if [ "$purpose" = test ]; then
   find_micromamba
-  conda_tools env actionlint 'cosign>=3' crane oras shellcheck zizmor
+  conda_tools env actionlint 'cosign>=3' crane oras shellcheck trivy zizmor
   conda_tools cluster apptainer=1.4.5 etcd kubernetes-client=1.34 kubernetes-node=1.34 kubernetes-server=1.34
 fi

@@ -70,7 +70,8 @@ def enroot_files(config: ImageConfig) -> dict[str, str | None]:
     mounts = [f"${{ENROOT_ROOTFS}}{path} {path} none x-create=dir,bind,rw,nosuid,nodev" for path in volumes]
     files = {"environment": _variables(config), "fstab": mounts, "rc": start, "rc.local": []}
     texts = {f"/etc/{name}": "".join(f"{line}\n" for line in lines) for name, lines in files.items()}
-    return {workdir: None, **texts}
+    # A bootstrapped base has no /dev, and a launcher cannot make one in a file that is read-only.
+    return {"/dev": None, workdir: None, **texts}
 
 
 def _variables(config: ImageConfig) -> list[str]:

@@ -77,6 +77,7 @@ def test_a_refresh_updates_the_base_but_not_nvidias_packages(cli, buildable, sou
     assert not any("compat-13" in it.name for it in dpkg.installed_packages(files.content(dpkg.STATUS).data))
 
 
+@pytest.mark.stack
 def test_a_least_version_is_met_or_the_build_says_what_apt_has(cli, buildable, source):
     write(buildable, "tls>=1", "epoch >= 2")
     assert "epoch>=2, and the newest that the base's apt sources offer is '1:1'" in cli("build", expect=2).err
