@@ -1,4 +1,5 @@
 import re
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -22,17 +23,24 @@ _FOLDER = re.compile(r".*/(?:site|dist)-packages/[^/]*|(?:/[^/]+(?=/)){0,2}")
 @click.argument("image", required=False)
 @file_option
 @only_option
-@click.option("--against", metavar="IMAGE", help="The older image. [default: what the cell's tag names now]")
+@click.option(
+    "--against",
+    metavar="IMAGE",
+    help="The older image. [default: what the cell's tag names now, or the build before a published IMAGE]",
+)
+@click.option("--packages", is_flag=True, help="Leave out the files. Two published images then need no layer.")
 @json_option
-def command(image: str | None, file: Path | None, only: tuple[str, ...], against: str | None, as_json: bool) -> int:
+def command(
+    image: str | None, file: Path | None, only: tuple[str, ...], against: str | None, packages: bool, as_json: bool
+) -> int:
     """List the packages, settings and files that changed in IMAGE, or in every candidate."""
     matrix = optional_matrix(file, only)
     old = named_subject(matrix, against) if against else None
 
     def compare(new: Subject) -> Difference:
         if old:
-            return diff_images(new, old)
-        return diff_with_published(matrix, new, destination(matrix, None))
+            return diff_images(new, old, with_files=not packages)
+        return diff_with_published(matrix, new, destination(matrix, None), with_files=not packages)
 
     outcomes = for_each(subjects(matrix, image), compare)
     if as_json:
@@ -51,6 +59,8 @@ def _print(name: str, found: Difference) -> None:
     parts = {"package": found.changes, "setting": found.settings, "file": found.files}
     counts = ", ".join(counted(len(changes), noun) for noun, changes in parts.items() if changes is not None)
     print_changes(f"{name}: {counts} changed since {found.against}", found.changes)
+    if found.same_as:
+        print_line(f"  They are one image. For what that build changed: build-images diff {shlex.quote(found.same_as)}")
     for change in found.settings:
         before, after = ("none" if value is None else repr(value) for value in (change.old, change.new))
         print_line(f"  {change.name}  {before}  ->  {after}")

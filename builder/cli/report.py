@@ -3,11 +3,12 @@ from pathlib import Path
 import click
 
 from builder import github
-from builder.cli.options import destination, file_option, json_option, only_option, required_matrix
+from builder.cli.options import destination, file_option, json_option, only_option, optional_matrix, required_matrix
 from builder.cli.output import print_json, print_line
 from builder.errors import EnvironmentFault
 from builder.files import write_atomically
-from builder.report.gather import Report, gather
+from builder.report.gather import gather
+from builder.report.model import Report
 from builder.report.render import render_html, render_markdown
 from builder.workspace import Workspace
 
@@ -22,8 +23,11 @@ from builder.workspace import Workspace
 def command(
     file: Path | None, only: tuple[str, ...], output: Path | None, markdown: bool, repository: str | None, as_json: bool
 ) -> int:
-    """Write one HTML page of what is tested, predicted and failing, for each cell and target."""
-    matrix = required_matrix(file, only)
+    """Write one HTML page: what to use on each pool, and each cell's images, builds and packages.
+
+    With --repository it needs no matrix.toml.
+    """
+    matrix = optional_matrix(file, only) if repository else required_matrix(file, only)
     report = gather(matrix, destination(matrix, repository))
     if as_json:
         print_json(**report.model_dump(mode="json"))

@@ -1,4 +1,4 @@
-"""Which packages, files and settings differ between an image and the one that it would replace."""
+"""Which packages, files and settings differ between two images, and which image another is compared with."""
 
 import posixpath
 from collections.abc import Iterable, Iterator
@@ -25,9 +25,12 @@ from builder.publish.makeups import (
     settings_of,
     without_details,
 )
-from builder.publish.package_diff import attached_purls, billed_changes, package_changes
+from builder.publish.package_diff import bill_of, billed_changes, package_changes
+from builder.publish.picks import builds_by_name, newest_first
 from builder.publish.tags import published_cell
+from builder.publish.verify import verify_repository
 from builder.rules.versions import Change, changes_between
+from builder.transports import open_image
 
 
 @dataclass(frozen=True)
@@ -44,15 +47,22 @@ class Difference:
     # These are the packages.
     changes: list[Change]
     settings: list[Change] = field(default_factory=list)
-    # This is None if the layers are gone, and only what is attached could be compared.
+    # This is None if the files were not asked for, or if the layers are gone.
     files: list[FileChange] | None = field(default_factory=list)
+    # Where both are the same image, this names it by its digest.
+    same_as: str | None = None
 
 
-def diff_images(new: Subject, old: Subject) -> Difference:
+def diff_images(new: Subject, old: Subject, *, with_files: bool = True) -> Difference:
+    """Without the files, two published images are compared by their attachments, and no layer is pulled."""
     images = old.image, new.image
+    if old.image.digest == new.image.digest and old.reference.transport in ("registry", "oci"):
+        return Difference(old.name, [], [], [] if with_files else None, str(old.reference.at(old.image.digest)))
     settings = changes_between(*(settings_of(image.config) for image in images))
-    bills = list(map(attached_purls, images))
+    bills = list(map(bill_of, images))
     packages = billed_changes(*bills)
+    if packages is not None and not with_files:
+        return Difference(old.name, packages, settings, None)
     try:
         layers, is_listed = _layers(*images)
     except DamagedBlob as error:
@@ -63,15 +73,33 @@ def diff_images(new: Subject, old: Subject) -> Difference:
     before, after = (makeup_of(image.config, own) for image, own in zip(images, layers, strict=True))
     if packages is None:
         packages = package_changes(images, (before, after), bills)
-    return Difference(old.name, packages, settings, list(_file_changes(before, after, is_listed)))
+    return Difference(
+        old.name, packages, settings, list(_file_changes(before, after, is_listed)) if with_files else None
+    )
 
 
-def diff_with_published(matrix: Matrix, candidate: Subject, repository: Reference) -> Difference:
-    cell = next((cell for cell in matrix.all_cells if cell.name == candidate.name), None)
-    if cell is None:
-        raise InputError("This image is no cell, so say what to compare it with: --against IMAGE")
-    published = published_cell(matrix.workspace, matrix.config.publish.tags, cell, repository)
-    return diff_images(candidate, published) if published else Difference(None, [])
+def diff_with_published(
+    matrix: Matrix, candidate: Subject, repository: Reference, *, with_files: bool = True
+) -> Difference:
+    """A cell is compared with what its tag names, and a published image with the build before it."""
+    if cell := matrix.cell_named(candidate.name):
+        old = published_cell(matrix.workspace, matrix.config.publish.tags, cell, repository)
+    else:
+        old = _build_before(matrix, candidate)
+    return diff_images(candidate, old, with_files=with_files) if old else Difference(None, [])
+
+
+def _build_before(matrix: Matrix, subject: Subject) -> Subject:
+    reference, digest, arch = subject.reference, subject.image.digest, subject.image.config.architecture
+    is_stored = reference.transport in ("registry", "oci")
+    images = newest_first(verify_repository(matrix, reference, arch=arch, may_be_empty=True) if is_stored else {})
+    advice = "so say what to compare it with: --against IMAGE"
+    if (found := next((it for it in images if it.image.digest == digest), None)) is None:
+        raise InputError(f"This image is no cell and no published build, {advice}")
+    builds = builds_by_name(images)[found.name]
+    if (before := next(iter(builds[builds.index(found) + 1 :]), None)) is None:
+        raise InputError(f"This image is the first build of {found.name}, {advice}")
+    return Subject(str(before.image), before.image, open_image(before.image, arch))
 
 
 def _layers(old: Image, new: Image) -> tuple[list[list[DetailedLayer]], bool]:

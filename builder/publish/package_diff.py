@@ -1,27 +1,25 @@
 """Which packages differ between two images, from what is attached or else from the layers that differ."""
 
-import json
-from collections.abc import Iterable, Mapping, Sequence
-from urllib.parse import unquote
+from collections.abc import Mapping, Sequence
 
 from builder.audit.packages import all_packages
-from builder.errors import InputError
 from builder.judge.makeup import Makeup
 from builder.loader.contents import Content, Files
 from builder.oci import dpkg
 from builder.oci.entries import TarEntry
 from builder.oci.filesystem import FileSystem
 from builder.oci.image import Image
-from builder.oci.referrers import attachments
+from builder.oci.referrers import Referrers
 from builder.oci.store import Store
 from builder.publish.makeups import detailed_layers
-from builder.publish.sbom import SBOM_MEDIA_TYPE, purls
+from builder.publish.package_list import attached_purls, versions_by_name
+from builder.publish.sbom import purls
 from builder.rules.versions import Change, changes_between
 
 
 def billed_changes(old: list[str] | None, new: list[str] | None) -> list[Change] | None:
     """None unless both images have a bill of materials."""
-    return None if old is None or new is None else changes_between(_versions(old), _versions(new))
+    return None if old is None or new is None else changes_between(versions_by_name(old), versions_by_name(new))
 
 
 def package_changes(
@@ -35,7 +33,7 @@ def package_changes(
         debian = [purl for purl in bill or () if purl.startswith("pkg:deb/")] if any(has_status) and not is_read else []
         if any(has_status) and not is_read and bill is None:
             texts[dpkg.STATUS] = _dpkg_status_below(image)
-        sides.append(_versions([*purls(all_packages(_as_files(texts))), *debian]))
+        sides.append(versions_by_name([*purls(all_packages(_as_files(texts))), *debian]))
     return changes_between(*sides)
 
 
@@ -65,16 +63,5 @@ def _as_files(texts: Mapping[str, str]) -> Files:
     return files
 
 
-def attached_purls(image: Image) -> list[str] | None:
-    attached = attachments(image.source, image.digest, SBOM_MEDIA_TYPE) if isinstance(image.source, Store) else iter(())
-    if (document := next(attached, None)) is None:
-        return None
-    try:
-        return [component["purl"] for component in json.loads(document)["components"] if "purl" in component]
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"The bill of materials attached to {image.digest} is not valid CycloneDX.") from None
-
-
-def _versions(names: Iterable[str]) -> dict[str, str]:
-    parts = (unquote(purl).removeprefix("pkg:").rpartition("@") for purl in sorted(names))
-    return {name: version for name, _, version in parts}
+def bill_of(image: Image) -> list[str] | None:
+    return attached_purls(Referrers(image.source), image.digest) if isinstance(image.source, Store) else None

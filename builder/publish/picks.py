@@ -2,13 +2,18 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 
+from builder.errors import InputError
 from builder.judge.facts import has_compat
 from builder.judge.status import TargetStatus
+from builder.matrix.model import Matrix
 from builder.oci.reference import Reference
+from builder.publish.ledger import Ledger
+from builder.publish.tags import CPU_SUFFIX, cell_fields, earned_tags
 from builder.publish.verify import Verification
 from builder.rules.policy import Place
 from builder.rules.spellings import Launcher
@@ -55,7 +60,32 @@ class PoolImages:
 def newest_first(by_tag: Mapping[str, Verification | None]) -> list[Verification]:
     """Each image that has evidence, once."""
     images = {found.image.digest: found for found in by_tag.values() if found}
-    return sorted(images.values(), key=lambda found: found.published or _UNDATED, reverse=True)
+    return sorted(images.values(), key=lambda found: found.published, reverse=True)
+
+
+def builds_by_name(images: Iterable[Verification]) -> dict[str, list[Verification]]:
+    """The images of each cell or --name, in the order given. One that was published under two names is in both."""
+    builds = defaultdict(list)
+    for found in images:
+        for name in {attestation.fields["cell"] for attestation in found.ledger.attestations}:
+            builds[name].append(found)
+    return dict(sorted(builds.items()))
+
+
+def live_image(matrix: Matrix, name: str, builds: Sequence[Verification]) -> Verification | None:
+    """What the cell's tag names, or else its -cpu-tested one. The templates may have changed, or be unknown here."""
+    cell, spelled = matrix.cell_named(name), set()
+    with suppress(InputError):
+        fields = cell_fields(cell) if cell else builds[0].ledger.fields | {"cell": name}
+        tags = earned_tags(matrix.workspace, matrix.config.publish.tags, fields, "0" * 64, [], cpu=False)
+        spelled = {tag.name for tag in tags if tag.kind == "cell"}
+
+    def merit(found: Verification, tag: str) -> tuple[bool, ...]:
+        return tag.removesuffix(CPU_SUFFIX) in spelled, not tag.endswith(CPU_SUFFIX), not found.ledger.pool_of_tag(tag)
+
+    tagged = ((found, tag) for found in builds for tag in found.moving_tags)
+    best = max(tagged, key=lambda pair: merit(*pair), default=None)
+    return best[0] if best else None
 
 
 def pools_of(images: Iterable[Verification]) -> list[str]:
@@ -63,7 +93,7 @@ def pools_of(images: Iterable[Verification]) -> list[str]:
 
 
 def images_for_pool(pool: str, images: Sequence[Verification], own_places: Iterable[Place]) -> PoolImages:
-    """`own_places` are those of matrix.toml. Where it lacks the pool, the latest test's publisher describes it."""
+    """`own_places` are those of matrix.toml. Where it lacks the pool, its latest publisher describes it."""
     own = [place for place in own_places if place.pool == pool]
     places = own or _as_last_published(pool, images)
     standing, passed_over = [], []
@@ -89,14 +119,18 @@ def pull_command(image: Reference, launcher: Launcher = "docker") -> str:
 
 
 def _as_last_published(pool: str, images: Iterable[Verification]) -> list[Place]:
-    """Only a statement with new runs counts, since others may repeat an old image's settings under a new date."""
-    described = (
-        (it.written or _UNDATED, [place for place in it.policy.places if place.pool == pool])
-        for found in images
-        for it in found.ledger.attestations
-        if it.policy and it.runs
-    )
-    return max((it for it in described if it[1]), key=lambda it: it[0], default=(_UNDATED, []))[1]
+    described = (it for found in images for it in _descriptions(pool, found.ledger))
+    return max(described, key=lambda it: it[0], default=(_UNDATED, []))[1]
+
+
+def _descriptions(pool: str, ledger: Ledger) -> Iterator[tuple[datetime, list[Place]]]:
+    """A rollback from an empty folder repeats an old image's pools under a new date, which says nothing of today."""
+    before: list[Place] = []
+    for attestation in ledger.attestations:
+        places = [place for place in attestation.policy.places if place.pool == pool] if attestation.policy else []
+        if places and (attestation.runs or places != before):
+            yield attestation.written or _UNDATED, places
+        before = places or before
 
 
 def _regrouped(places: Iterable[Place], *, exact: bool) -> list[Place]:

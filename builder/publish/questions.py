@@ -10,8 +10,10 @@ from builder.judge.standing import Standing
 from builder.judge.status import complete_pools, not_validated, why_not_validated
 from builder.matrix.model import Matrix
 from builder.matrix.policy import policy_of
-from builder.oci.layout import Layout
+from builder.oci.layout import Layout, is_attachment_tag
 from builder.oci.reference import Reference
+from builder.oci.referrers import Referrers
+from builder.publish.package_list import attached_packages
 from builder.publish.picks import PoolImages, images_for_pool, newest_first, pools_of
 from builder.publish.relatives import inheritance_of
 from builder.publish.tags import CPU_SUFFIX
@@ -139,12 +141,42 @@ def ask(
     is_repository = not (reference.tag or reference.digest) and reference.transport in ("registry", "oci")
     if is_repository and pool:
         return _search(matrix, reference, pool, cosign_arguments, arch)
+    if is_repository and node is None:
+        try:
+            return _ask_about_image(matrix, reference, None, None, cosign_arguments, arch)
+        except InputError:
+            _refuse_a_whole_repository(reference)
+            raise
     if node is None or not is_repository:
         return _ask_about_image(matrix, reference, pool, node, cosign_arguments, arch)
     by_tag = verify_repository(matrix, reference, cosign_arguments, arch)
     no_evidence = Outlook("unknown", f"no evidence {'with that signature ' if cosign_arguments else ''}is attached")
     outlooks = {tag: each.outlook(node, matrix.tables) if each else no_evidence for tag, each in by_tag.items()}
     return Survey(outlooks, by_tag)
+
+
+def packages_in(answer: Answer | HeirsAnswer | Survey | Search) -> dict[str, str] | None:
+    """The packages of the image that the answer is about. It is None if a search found no image."""
+    about = answer.answer if isinstance(answer, Search) else answer
+    if about is None:
+        return None
+    if isinstance(about, Survey):
+        raise InputError("--packages lists those of one image. Name its tag, or pass --pool in place of --driver.")
+    image = about.image if isinstance(about, HeirsAnswer) else about.verification.image
+    if (packages := attached_packages(Referrers(open_store(image)), str(image.digest))) is None:
+        parents = about.inheritance.parents if isinstance(about, HeirsAnswer) else ()
+        advice = f"Ask about {parents[0]}, which it inherits from." if parents else "Publishing it attaches one."
+        raise InputError(f"{image} has no list of packages attached. {advice}")
+    return packages
+
+
+def _refuse_a_whole_repository(repository: Reference) -> None:
+    tags = [tag for tag in open_store(repository).tags() if not is_attachment_tag(tag)]
+    if tags and not _names_an_image(repository, tags):
+        raise InputError(
+            f"{repository} is a repository. To find an image in it, pass --pool or --driver. "
+            f"Or name one by its tag, such as {repository.tagged(tags[0])}."
+        )
 
 
 def _search(

@@ -14,7 +14,7 @@ from builder.judge.status import TargetStatus, complete_pools
 from builder.matrix.model import Matrix
 from builder.oci.image import find_image
 from builder.oci.layout import is_attachment_tag
-from builder.oci.manifest import digest_of, hex_of, is_index
+from builder.oci.manifest import digest_of, is_index
 from builder.oci.reference import Reference
 from builder.oci.referrers import Referrers
 from builder.parallel import TRANSFERS, parallel_map
@@ -22,6 +22,7 @@ from builder.publish import cosign
 from builder.publish.assessment import recorded_standing
 from builder.publish.attestation import Attestation, read_attestations
 from builder.publish.ledger import Ledger, ledger_that_withdraws
+from builder.publish.wording import short_digest
 from builder.rules.hardware import Node
 from builder.rules.tables import Tables
 from builder.transports import open_image, open_store
@@ -43,16 +44,25 @@ class Verification:
     ledger: Ledger
 
     @property
-    def published(self) -> datetime | None:
-        """When it was first published. Release 0.1.0 did not record that, so the run that earned it stands in."""
-        first = self.ledger.attestations[0]
-        return first.written or max((run.finished for run in first.runs), default=None)
+    def published(self) -> datetime:
+        return self.ledger.published
+
+    @property
+    def holds(self) -> str:
+        if not (stack := self.attestation.stack):
+            return "no CUDA build of torch"
+        compat = f", cuda-compat {stack.compat.version}" if stack.compat else ""
+        return f"torch {stack.torch}, CUDA {stack.cuda}, NCCL {stack.nccl or 'unknown'}{compat}"
+
+    @property
+    def name(self) -> str:
+        """The cell that it was published as, or else its --name."""
+        return self.ledger.fields["cell"]
 
     @property
     def moving_tags(self) -> tuple[str, ...]:
         """Whatever its template, the tag that never moves has the start of the digest in it."""
-        start = hex_of(str(self.image.digest))[:12]
-        return tuple(tag for tag in self.tags if start not in tag)
+        return tuple(tag for tag in self.tags if short_digest(self.image.digest) not in tag)
 
     def is_validated_for(self, pool: str) -> bool:
         return pool in complete_pools(self.targets)

@@ -1,15 +1,13 @@
-"""Collect what the report shows, for each cell: its candidate, else what is published, else only the plan."""
+"""Collect what the report shows: the pick for each pool, and each cell's live image, candidate and earlier builds."""
 
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from builder import progress
-from builder.documents import Record
 from builder.errors import EnvironmentFault, InputError
-from builder.evidence.candidates import has_candidate
-from builder.evidence.record import Evidence
-from builder.evidence.result import Throughput
+from builder.evidence.candidates import has_candidate, read_candidate
 from builder.evidence.subjects import candidate_subject
-from builder.judge.advice import Remedy
+from builder.judge.standing import Standing
 from builder.judge.status import TargetStatus
 from builder.judge.throughput import throughputs
 from builder.matrix.cells import Cell
@@ -18,133 +16,146 @@ from builder.matrix.policy import policy_of
 from builder.network import redact
 from builder.oci.image import Image
 from builder.oci.reference import Reference
-from builder.oci.store import Store
-from builder.publish.assessment import Assessment, assess, planned_standing, recorded_standing
+from builder.parallel import TRANSFERS, parallel_map
+from builder.publish.assessment import assess, now, planned_standing
 from builder.publish.attestation import attached
 from builder.publish.ledger import Ledger
-from builder.publish.tags import cell_fields, earned_tags, published_cell
+from builder.publish.package_list import versions_by_name
+from builder.publish.picks import PoolImages, builds_by_name, images_for_pool, live_image, newest_first, pools_of
+from builder.publish.sbom import purls
+from builder.publish.verify import Verification, verify_repository
+from builder.report.builds import BuildReader, Contents, changes_since
+from builder.report.model import CellReport, Column, LayerRow, Mark, Pick, Report, Square
 from builder.rules.findings import Finding
 from builder.rules.versions import major
 from builder.transports import open_store
 
-Mark = Literal["tested", "predicted", "unknown", "failing", "cannot run"]
-
 _MARKS: dict[str, Mark] = {"tested": "tested", "failed": "failing", "blocked": "failing", "cannot-serve": "cannot run"}
 
 
-class Square(Record):
-    """A cell on a target."""
-
-    status: TargetStatus
-    mark: Mark
-
-    @property
-    def column(self) -> tuple[str, int]:
-        return self.status.pool, major(self.status.driver)
-
-
-class LayerRow(Record):
-    title: str
-    size: int
-
-
-class CellReport(Record):
-    name: str
-    digest: str | None = None
-    squares: tuple[Square, ...]
-    runs: tuple[Evidence, ...] = ()
-    findings: tuple[Finding, ...] = ()
-    layers: tuple[LayerRow, ...] = ()
-    # The names under which this digest is published.
-    published: tuple[str, ...] = ()
-    # These say why it earns no tag. It is barred if no run could change that.
-    refusals: tuple[str, ...] = ()
-    is_barred: bool = False
-    remedies: tuple[Remedy, ...] = ()
-    throughput: tuple[Throughput, ...] = ()
-
-    @property
-    def size(self) -> int:
-        return sum(layer.size for layer in self.layers)
-
-    @property
-    def standing(self) -> str:
-        if self.digest is None:
-            return "not built"
-        if not all(run.passed for run in self.runs) or self.is_barred:
-            return "failing"
-        if not self.runs:
-            return "not tested"
-        return "CPU only" if all(run.on_cpu for run in self.runs) else "tested"
-
-
-class Column(Record):
-    pool: str
-    branch: int
-    gpu: str
-    launcher: str
-
-
-class Report(Record):
-    repository: str
-    in_registry: bool
-    columns: tuple[Column, ...]
-    cells: tuple[CellReport, ...]
-    # This says why the repository could not be read, in which case the report has only the work folder's runs.
-    unreachable: str | None = None
+@dataclass(frozen=True)
+class _Candidate:
+    report: CellReport
+    contents: Contents
+    is_stale: bool
 
 
 def gather(matrix: Matrix, repository: Reference) -> Report:
-    store, policy = open_store(repository), policy_of(matrix)
-    columns = [
-        Column(pool=place.pool, branch=major(place.driver), gpu=str(place.gpu), launcher=place.launcher)
-        for place in policy.places_by_branch
-    ]
-    unreachable = None
     try:
-        cells = tuple(_cell_report(matrix, cell, repository, store) for cell in matrix.cells)
+        return _with_what_is_published(matrix, repository)
     except EnvironmentFault as error:
-        unreachable = redact(str(error))
-        cells = tuple(_cell_report(matrix, cell, repository, None) for cell in matrix.cells)
+        candidates = ((cell, _candidate(matrix, cell, None)) for cell in matrix.cells)
+        return Report(
+            repository=str(repository),
+            in_registry=repository.transport == "registry",
+            columns=_columns(matrix, ()),
+            cells=tuple(found.report if found else _planned(matrix, cell) for cell, found in candidates),
+            unreachable=redact(str(error)),
+            written=now(),
+        )
+
+
+def _with_what_is_published(matrix: Matrix, repository: Reference) -> Report:
+    by_tag = verify_repository(matrix, repository, may_be_empty=True)
+    if not (by_tag or matrix.cells):
+        raise InputError(f"{repository} has no tags, and there is no cell to show.")
+    images, reader = newest_first(by_tag), BuildReader(open_store(repository))
+    builds = builds_by_name(images)
+    names = [cell.name for cell in matrix.cells]
+    # Whoever chooses some cells does not want the others, whether or not matrix.toml still has them.
+    other_names = [name for name in builds if name not in names] if len(names) == len(matrix.all_cells) else []
+    shown = [name for name in (*names, *other_names) if name in builds]
+    workers = TRANSFERS if repository.transport == "registry" else 1
+    reports = parallel_map(lambda name: _published(matrix, name, builds[name], reader), shown, workers)
+    published = dict(zip(shown, reports, strict=True))
+
+    def cell_report(cell: Cell) -> CellReport:
+        candidate, out = _candidate(matrix, cell, repository), published.get(cell.name)
+        if candidate is None or out is None:
+            return candidate.report if candidate else out or _planned(matrix, cell)
+        of_digest = {str(it.image.digest): it for it in builds[cell.name]}
+        own = of_digest.get(candidate.contents.image.digest)
+        return _beside(candidate, out, reader.contents(of_digest[str(out.digest)]), _names(own) if own else ())
+
+    policy = policy_of(matrix)
+    found = (images_for_pool(pool, images, policy.places_by_branch) for pool in policy.pools or pools_of(images))
     return Report(
         repository=str(repository),
         in_registry=repository.transport == "registry",
-        columns=tuple(columns),
-        cells=cells,
-        unreachable=unreachable,
+        columns=_columns(matrix, [it for it in images if it.moving_tags]),
+        cells=tuple(map(cell_report, matrix.cells)),
+        written=now(),
+        picks=tuple(map(_pick, found)),
+        others=tuple(published[name] for name in other_names),
+        tags_without_evidence=tuple(tag for tag, it in by_tag.items() if it is None),
     )
 
 
-def _cell_report(matrix: Matrix, cell: Cell, repository: Reference, store: Store | None) -> CellReport:
-    workspace, templates = matrix.workspace, matrix.config.publish.tags
-    notes: list[Finding] = []
-    if candidate := _assessed_candidate(matrix, cell, store):
-        image, assessment = candidate
-        standing = assessment.standing
-        by_node = assessment.audit.under(standing.policy.waivers).on_node
-        on_nodes = [by_node[node] for place in standing.places for node in place.nodes]
-        # An error on one node shows in that node's square instead.
-        notes = list(dict.fromkeys(found for on_node in on_nodes for found in on_node if found.severity != "error"))
-    elif (
-        store
-        and (live := published_cell(workspace, templates, cell, repository))
-        and (ledger := Ledger(attached(store, live.image.digest)))
-    ):
-        image = live.image
-        standing = recorded_standing(matrix, str(repository.at(image.digest)), image.digest, ledger)
+def _published(matrix: Matrix, name: str, newest_first: Sequence[Verification], reader: BuildReader) -> CellReport:
+    """The live image, or the newest where the moving tags are gone."""
+    live = live_image(matrix, name, newest_first)
+    found, builds = live or newest_first[0], reader.builds(newest_first)
+    statuses = found.standing.targets if matrix.pools else found.targets
+    return _image_report(name, reader.contents(found).image, found.standing, statuses).model_copy(
+        update={
+            "role": "live" if live else "earlier",
+            "published": _names(found),
+            "provenance": found.ledger.provenance,
+            "changes": next(build.changes for build in builds if build.digest == found.image.digest),
+            "builds": builds,
+            "older_builds": len(newest_first) - len(builds),
+        }
+    )
+
+
+def _beside(candidate: _Candidate, out: CellReport, contents: Contents, names: tuple[str, ...]) -> CellReport:
+    """A stale candidate is blocked, and the live image is not, even where the two have one digest."""
+    update: dict[str, object] = {"builds": out.builds, "older_builds": out.older_builds, "published": names}
+    is_same = candidate.report.digest == out.digest
+    if is_same and not (candidate.is_stale or out.judged_by):
+        update |= {"role": out.role, "changes": out.changes, "provenance": out.provenance}
     else:
-        standing = planned_standing(matrix, cell)
-        return CellReport(name=cell.name, squares=tuple(map(_square, standing.targets)))
+        update["live"] = out.model_copy(update={"builds": (), "older_builds": 0})
+        update["changes"] = None if is_same else changes_since(contents, candidate.contents)
+    return candidate.report.model_copy(update=update)
+
+
+def _candidate(matrix: Matrix, cell: Cell, repository: Reference | None) -> _Candidate | None:
+    if not has_candidate(matrix.workspace, cell):
+        return None
+    try:
+        subject = candidate_subject(matrix.workspace, cell)
+        ledger = Ledger(attached(open_store(repository), subject.image.digest) if repository else ())
+        assessment = assess(matrix, subject, ledger)
+    except (InputError, EnvironmentFault) as error:
+        # Without the repository, a candidate that is staged beside it is likely to be out of reach too.
+        if repository and isinstance(error, EnvironmentFault):
+            raise
+        progress.warn(str(error))
+        return None
+    standing = assessment.standing
+    by_node = assessment.audit.under(standing.policy.waivers).on_node
+    on_nodes = [by_node[node] for place in standing.places for node in place.nodes]
+    # An error on one node shows in that node's square instead.
+    notes = dict.fromkeys(found for on_node in on_nodes for found in on_node if found.severity != "error")
+    report = _image_report(cell.name, subject.image, standing, standing.targets, notes)
+    own = {"role": "waiting", "provenance": read_candidate(matrix.workspace, cell).provenance}
+    contents = Contents(cell.name, subject.image, versions_by_name(purls(assessment.audit.packages)))
+    return _Candidate(report.model_copy(update=own), contents, is_stale=bool(standing.facts.stale))
+
+
+def _planned(matrix: Matrix, cell: Cell) -> CellReport:
+    return CellReport(name=cell.name, squares=tuple(map(_square, planned_standing(matrix, cell).targets)))
+
+
+def _image_report(
+    name: str, image: Image, standing: Standing, statuses: Iterable[TargetStatus], notes: Iterable[Finding] = ()
+) -> CellReport:
     failures = standing.history.failures
-    tags = [
-        tag.name
-        for cpu in (False, True)
-        for tag in earned_tags(workspace, templates, cell_fields(cell), image.digest, standing.policy.pools, cpu)
-    ]
     return CellReport(
-        name=cell.name,
+        name=name,
         digest=image.digest,
-        squares=tuple(map(_square, standing.targets)),
+        squares=tuple(map(_square, statuses)),
         runs=(*failures, *standing.history.passes),
         findings=(*standing.findings, *notes, *(found for run in failures for found in run.findings())),
         refusals=tuple(standing.refusals(cpu=False)),
@@ -152,24 +163,42 @@ def _cell_report(matrix: Matrix, cell: Cell, repository: Reference, store: Store
         remedies=tuple(standing.remedies),
         throughput=tuple(throughputs(standing.history)),
         layers=_layers(image),
-        published=tuple(
-            str(repository.tagged(tag)) for tag in tags if store and store.get_manifest(tag) == image.manifest_bytes
-        ),
+        withdrawal=standing.facts.withdrawal,
+        judged_by=standing.rollback_note,
     )
 
 
-def _assessed_candidate(matrix: Matrix, cell: Cell, store: Store | None) -> tuple[Image, Assessment] | None:
-    if not has_candidate(matrix.workspace, cell):
-        return None
-    try:
-        subject = candidate_subject(matrix.workspace, cell)
-        return subject.image, assess(matrix, subject, Ledger(attached(store, subject.image.digest) if store else ()))
-    except (InputError, EnvironmentFault) as error:
-        # Without the repository, a candidate that is staged beside it is likely to be out of reach too.
-        if store and isinstance(error, EnvironmentFault):
-            raise
-        progress.warn(str(error))
-        return None
+def _names(found: Verification) -> tuple[str, ...]:
+    """The tag that never moves comes first."""
+    return tuple(str(found.image.tagged(tag)) for tag in sorted(found.tags, key=lambda tag: tag in found.moving_tags))
+
+
+def _pick(found: PoolImages) -> Pick:
+    if (pick := found.pick) is None:
+        return Pick(pool=found.pool, hardware=found.hardware)
+    return Pick(
+        pool=found.pool,
+        hardware=found.hardware,
+        cell=pick.name,
+        digest=pick.image.digest,
+        published=pick.published,
+        holds=pick.holds,
+        pull=found.pull,
+        other_cells=tuple(sorted({it.name for it in found.standing if it.moving_tags} - {pick.name})),
+    )
+
+
+def _columns(matrix: Matrix, live: Sequence[Verification]) -> tuple[Column, ...]:
+    """Where matrix.toml has no pools, they are those that the live images were published under."""
+    remembered = [] if matrix.pools else live
+    places = [*policy_of(matrix).places_by_branch, *(it for found in remembered for it in found.standing.all_places)]
+    described = [(place.pool, major(place.driver), str(place.gpu), str(place.launcher)) for place in places]
+    # Release 0.1.0 stored no launcher, and of the GPU only its capability.
+    described += [(it.pool, major(it.driver), it.capability, "") for found in remembered for it in found.targets]
+    columns: dict[tuple[str, int], Column] = {}
+    for pool, branch, gpu, launcher in described:
+        columns.setdefault((pool, branch), Column(pool=pool, branch=branch, gpu=gpu, launcher=launcher))
+    return tuple(columns[key] for key in (columns if matrix.pools else sorted(columns)))
 
 
 def _square(status: TargetStatus) -> Square:

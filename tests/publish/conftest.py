@@ -1,12 +1,15 @@
 from dataclasses import dataclass
+from datetime import datetime, timezone
 
 import pytest
 
-from builder.evidence.candidates import Candidate, save_candidate
+from builder.evidence.candidates import Candidate, read_candidate, save_candidate
 from builder.evidence.folder import evidence_path
+from builder.evidence.provenance import Provenance
 from builder.oci.image import find_image
 from builder.oci.layout import LocalStore, is_attachment_tag
 from builder.transports import open_store
+from tests.publish.finding import POOLS
 from tests.support.projects import CELL, Project
 from tests.support.results import make_evidence
 from tests.support.small_images import torch_image
@@ -43,3 +46,40 @@ class Shop:
 @pytest.fixture
 def shop(project):
     return Shop(project)
+
+
+@pytest.fixture
+def release(cli, shop):
+    shop.project.write(pools=POOLS)
+
+    def release(version, *options, files=None, cell=CELL, origin=None, **run):
+        image = shop.build(version, cell, files=files)
+        if origin:
+            matrix = shop.project.matrix
+            provenance = Provenance(built=datetime(2026, 1, 1, tzinfo=timezone.utc), builder="1", **origin)
+            candidate = read_candidate(matrix.workspace, matrix.cell_named(cell))
+            save_candidate(matrix.workspace, candidate.model_copy(update={"provenance": provenance}))
+        shop.test(image, **run)
+        cli("publish", cell, *options)
+        return image
+
+    return release
+
+
+@pytest.fixture
+def elsewhere(cli, tmp_path, monkeypatch):
+    """Runs a command in an empty folder, with an empty cache."""
+
+    def run(*arguments, **options):
+        (tmp_path / "empty").mkdir(exist_ok=True)
+        with monkeypatch.context() as patch:
+            patch.chdir(tmp_path / "empty")
+            patch.setenv("BUILD_IMAGES_CACHE", str(tmp_path / "empty-cache"))
+            return cli(*arguments, **options)
+
+    return run
+
+
+@pytest.fixture
+def dist(tmp_path):
+    return f"oci:{tmp_path}/dist"

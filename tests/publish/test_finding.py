@@ -1,46 +1,17 @@
-"""Which image to use on a pool, asked from an empty folder."""
+"""Which image to use on a pool, what is in it and what changed, asked from an empty folder."""
 
-import pytest
+import json
 
-from builder.oci.layout import Layout
 from builder.oci.reference import parse_reference
-from builder.transports import open_store
+from builder.oci.referrers import attach
+from builder.publish.sbom import SBOM_MEDIA_TYPE
+from builder.transports import open_store, write_image
+from tests.publish.finding import COMMIT, G5, POOLS, delete_layers, holding
 from tests.support.projects import CELL
 from tests.support.results import H100
 
-G5 = {"gpu": "A10G", "driver": "580.95.05"}
-POOLS = {"g5": G5, "p5": {"gpu": "H100", "driver": "580.95.05"}}
-
-
-@pytest.fixture
-def release(cli, shop):
-    shop.project.write(pools=POOLS)
-
-    def release(version, *options, files=None, **run):
-        image = shop.build(version, files=files)
-        shop.test(image, **run)
-        cli("publish", *options)
-        return image
-
-    return release
-
-
-@pytest.fixture
-def elsewhere(cli, tmp_path, monkeypatch):
-    """Runs a command in an empty folder."""
-
-    def run(*arguments, **options):
-        (tmp_path / "empty").mkdir(exist_ok=True)
-        with monkeypatch.context() as patch:
-            patch.chdir(tmp_path / "empty")
-            return cli(*arguments, **options)
-
-    return run
-
-
-@pytest.fixture
-def dist(tmp_path):
-    return f"oci:{tmp_path}/dist"
+PATCHED = "3.0.17-1~deb12u2"
+THE_PATCH = [{"name": "deb/debian/openssl", "old": "3.0.15-1~deb12u1", "new": PATCHED}]
 
 
 def digests(rows):
@@ -49,8 +20,7 @@ def digests(rows):
 
 def test_the_images_that_stand_come_newest_first_and_no_layer_is_read(release, elsewhere, dist, tmp_path):
     first, second, other = release("1"), release("2"), release("3", "--allow-narrowing", gpu=H100)
-    for blob in (blob for image in (first, second, other) for blob in image.manifest.layers):
-        Layout(tmp_path / "dist").path_of(blob.digest).unlink(missing_ok=True)
+    delete_layers(tmp_path / "dist", first, second, other)
     found = elsewhere("verify", dist, "--pool", "g5", "--json").json
     assert digests(found["images"]) == [second.digest, first.digest]
     assert found["pick"] == found["image"] == f"{dist}@{second.digest}" and found["validated"]
@@ -70,6 +40,7 @@ def test_no_image_for_the_pool_is_a_failure_with_its_reason(release, elsewhere, 
     assert "no run on H100" in refused.out and "is validated for p5" in refused.err
     assert elsewhere("verify", dist, "--pool", "p5", "--json", expect=1).json["pick"] is None
     assert "Did you mean 'g5'" in elsewhere("verify", dist, "--pool", "g55", expect=1).err
+    assert "pass --pool or --driver" in elsewhere("verify", dist, expect=2).err
     assert "has no tags" in elsewhere("verify", "oci:nothing", "--pool", "g5", expect=2).err
 
 
@@ -97,3 +68,66 @@ def test_in_a_registry_the_name_alone_still_means_its_latest_tag(shop, release, 
     open_store(parse_reference(name)).put_manifest(on_p5.manifest_bytes, "latest")
     found = elsewhere("verify", name, "--pool", "g5", "--json", expect=1).json
     assert found["image"].endswith(on_p5.digest) and found["pick"].endswith(on_g5.digest)
+    picks = elsewhere("report", "--repository", name, "--json").json["picks"]
+    assert [pick["pull"] for pick in picks] == [f"docker pull {name}@{image.digest}" for image in (on_g5, on_p5)]
+
+
+def test_a_pool_that_moved_to_an_untested_driver_has_no_pick(cli, shop, release, elsewhere, dist):
+    old, _ = release("1"), release("2")
+    shop.project.write(pools={"g5": G5 | {"driver": "595.45.04"}})
+    cli("publish", expect=None)
+    assert "driver 595.45.04" in elsewhere("verify", dist, "--pool", "g5", expect=1).out
+    elsewhere("publish", f"{dist}@{old.digest}", "--repository", dist, expect=None)
+    assert elsewhere("verify", dist, "--pool", "g5", "--json", expect=1).json["pick"] is None
+
+
+def test_the_commit_a_withdrawal_and_a_rollback_are_shown(cli, release, elsewhere, dist):
+    good, bad = release("1", origin={"commit": COMMIT, "is_clean": False}), release("2")
+    cli("publish", f"{dist}@{bad.digest}", "--withdraw", "it leaks a key")
+    text = elsewhere("verify", dist, "--pool", "g5").out
+    assert f"{COMMIT[:12]}-dirty" in text and "it leaks a key" in text and f"run {dist}@{good.digest}" in text
+    found = elsewhere("verify", dist, "--pool", "g5", "--json").json
+    assert found["provenance"]["commit"] == COMMIT and digests(found["images"]) == [good.digest]
+    assert found["passed_over"][0]["withdrawal"]["reason"] == "it leaks a key"
+    text = elsewhere("verify", f"{dist}:{CELL}").out
+    assert f"from commit {COMMIT[:12]}, with uncommitted changes" in text and "judged by the checks that" in text
+    assert elsewhere("verify", f"{dist}@{bad.digest}", "--json", expect=1).json["withdrawal"]["reason"]
+
+
+def test_packages_are_listed_without_a_layer_and_a_scanners_list_does_not_replace_ours(
+    shop, release, elsewhere, dist, tmp_path
+):
+    second_numpy = {"/usr/lib/python3/dist-packages/numpy-1.24.dist-info/METADATA": "Name: numpy\nVersion: 1.24\n"}
+    image = shop.build("1", files=holding() | second_numpy)
+    theirs = json.dumps({"components": [{"purl": "pkg:deb/debian/openssl@1?arch=amd64"}]}).encode()
+    attach(open_store(parse_reference(dist)), image, SBOM_MEDIA_TYPE, theirs)
+    release("1", files=holding() | second_numpy), release("2", "--allow-narrowing", gpu=H100)
+    delete_layers(tmp_path / "dist", image)
+    for question in ([f"{dist}@{image.digest}"], [dist, "--pool", "g5"]):
+        packages = elsewhere("verify", *question, "--packages", "--json").json["packages"]
+        assert {"name": "deb/debian/openssl", "version": "3.0.15-1~deb12u1"} in packages
+        assert {"name": "pypi/numpy", "version": "1.24, 2.0"} in packages
+        assert "deb/debian/openssl 3.0.15" in " ".join(elsewhere("verify", *question, "--packages").out.split())
+    assert "of one image" in elsewhere("verify", dist, "--driver", "580.95.05", "--packages", expect=2).err
+
+
+def test_diff_shows_a_patch_before_and_after_it_is_published(cli, shop, release, elsewhere, dist, tmp_path):
+    first = release("1", files=holding())
+    shop.build("1", files=holding(PATCHED))
+    assert cli("diff", "--json").json["images"][0]["changes"] == THE_PATCH
+    patched, _ = release("1", files=holding(PATCHED)), release("1", files=holding(PATCHED, numpy="2.1"))
+    assert "They are one image" in cli("diff").out
+    [found] = elsewhere("diff", f"{dist}@{patched.digest}", "--json").json["images"]
+    assert (found["against"], found["changes"]) == (f"{dist}@{first.digest}", THE_PATCH)
+    assert found["files"] == [{"path": "/var/lib/dpkg/status", "change": "changed"}]
+    assert "is the first build" in elsewhere("diff", f"{dist}@{first.digest}", expect=2).err
+    write_image(first, parse_reference(f"oci:{tmp_path}/copy"))
+    assert "no published build" in elsewhere("diff", f"oci:{tmp_path}/copy", expect=2).err
+
+
+def test_the_packages_of_two_repositories_are_compared_without_a_layer(release, elsewhere, dist, tmp_path):
+    old = release("1", files=holding())
+    new = release("2", "--repository", "oci:other", files=holding(PATCHED))
+    delete_layers(tmp_path / "dist", old), delete_layers(tmp_path / "other", new)
+    answer = elsewhere("diff", f"oci:{tmp_path}/other:{CELL}", "--against", f"{dist}:{CELL}", "--packages", "--json")
+    assert answer.json["images"][0]["changes"] == THE_PATCH and not answer.err

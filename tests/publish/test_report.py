@@ -48,7 +48,8 @@ def test_it_shows_the_details_and_keeps_hostile_text_as_text(cli, shop, released
     text = "".join(texts)
     for detail in (f"build-images run oci:dist:{CELL}", "123.5 GB/s", "fsdp-mismatch", released.digest, HOSTILE[:-6]):
         assert detail in text
-    assert not tags & {"script", "link", "img"} and "\x1b" not in source
+    assert not tags & {"link", "img"} and "\x1b" not in source
+    assert source.count("<script") == (0 if form else 1)
     assert not form or "](" not in source
 
 
