@@ -297,6 +297,7 @@ def test_an_heir_is_refused_though_an_older_parent_stands(cli, shop, release):
             assert f"{bad.digest}, which was {WORDS}" in deploy(cli, name, *options, expect=1).err
     for options in ((), ("--pool", "p"), ("--driver", R580)):
         assert f"{bad.digest}, which was {WORDS}" in cli("verify", "oci:heir:latest", *options, expect=1).err
+    assert cli("verify", "oci:heir:latest", "--json", expect=1).json["withdrawal"]["reason"] in WORDS
     mended = release()
     shop.build("edited again")
     assert mended.digest in deploy(cli, CELL).err
