@@ -2,12 +2,14 @@ import hashlib
 import json
 import os
 import socket
+import struct
 
 import pytest
 
 from builder.engine.choice import open_docker
 from builder.engine.docker import connection, sdk
 from builder.errors import EnvironmentFault
+from tests.support.servers import serving
 
 
 def ping():
@@ -46,6 +48,18 @@ def test_a_user_who_is_not_root_gets_the_exact_fix(tmp_path, monkeypatch, socket
         (tmp_path / "sock").touch()
     with pytest.raises(EnvironmentFault, match=fix):
         ping()
+
+
+def test_output_that_arrives_with_the_headers_is_not_lost():
+    frames = struct.pack(">BxxxL3sBxxxL1s", 1, 3, b"out", 2, 1, b"e")
+
+    def answer_at_once(request):
+        request.rfile.read(int(request.headers["Content-Length"]))
+        request.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Type: application/vnd.docker.raw-stream\r\n\r\n" + frames)
+        request.close_connection = True
+
+    with serving(answer_at_once) as address, sdk.APIClient(f"tcp://{address}", version="1.41") as api:
+        assert list(sdk.execution_output(api, "id")) == [(False, b"out"), (True, b"e")]
 
 
 def test_a_slow_engine_is_not_replaced_by_a_private_one(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """Containers that are gone when their block ends."""
 
-import secrets
 import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from builder.engine.docker.connection import DockerConnection
-from builder.engine.docker.sdk import APIError, engine_errors
+from builder.engine.docker.sdk import APIError, engine_errors, execution_output
 from builder.engine.protocol import Ending, GivenFiles
 from builder.errors import EnvironmentFault
-from builder.files import CHUNK_SIZE, read_chunks
+from builder.files import read_chunks
 from builder.oci.layer import END_OF_ARCHIVE, tar_file, tar_header, tar_members, tar_padding
 
 LABEL = "io.build-images.container"
@@ -72,20 +71,20 @@ class Container:
         return Ending(exit_code, stdout.decode(errors="replace"), stderr.decode(errors="replace"), timed_out.is_set())
 
     def output_of(self, command: Sequence[str], files: GivenFiles) -> Iterator[bytes]:
-        # The SDK drops whatever arrives along with the headers of its answer, which on a busy machine is all that a
-        # short command prints. So the output goes through a file.
-        output = f"/output-{secrets.token_hex(8)}"
         with engine_errors():
             self.put(files)
-            self._execute(command, output)
-            for _, content in tar_members(self.download(output)):
-                while content and (chunk := content.read(CHUNK_SIZE)):
-                    yield chunk
+            yield from self.execute(command)
 
-    def _execute(self, command: Sequence[str], output: str) -> None:
+    def execute(self, command: Sequence[str]) -> Iterator[bytes]:
+        """What a command prints in the running container. Its failure is an error."""
         api = self.engine.api
-        execution = api.exec_create(self.id, ["/bin/sh", "-c", 'exec "$@" >"$0"', output, *command])["Id"]
-        stderr = api.exec_start(execution)
+        execution = api.exec_create(self.id, list(command))["Id"]
+        stderr = bytearray()
+        for is_stderr, chunk in execution_output(api, execution):
+            if is_stderr:
+                stderr += chunk
+            else:
+                yield chunk
         if exit_code := api.exec_inspect(execution)["ExitCode"]:
             ending = stderr.decode(errors="replace")[-2000:]
             raise EnvironmentFault(f"{command[0]} failed in the image with exit code {exit_code}:\n{ending}")

@@ -1,6 +1,7 @@
 """All that the builder takes from Docker's SDK to reach an engine: clients and their errors."""
 
 import os
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,7 @@ from docker.context import ContextAPI
 from docker.errors import APIError, DockerException, NotFound
 
 from builder.errors import EnvironmentFault
+from builder.files import as_stream
 
 __all__ = ["APIClient", "APIError", "NotFound"]
 
@@ -18,6 +20,9 @@ DEFAULT_HOST = "unix:///var/run/docker.sock"
 CONNECTION_ERRORS = (DockerException, requests.RequestException)
 
 _PING_SECONDS = 10
+# Each piece of a command's output starts with its stream's number and its length.
+_FRAME = struct.Struct(">BxxxL")
+_STDERR = 2
 
 
 @contextmanager
@@ -28,6 +33,20 @@ def engine_errors() -> Iterator[None]:
         raise EnvironmentFault(f"Docker refused: {error.explanation or error}") from None
     except CONNECTION_ERRORS as error:
         raise EnvironmentFault(f"Lost the connection to the Docker engine: {error}") from None
+
+
+def execution_output(api: APIClient, execution: str) -> Iterator[tuple[bool, bytes]]:
+    """Start the execution. Each piece of its output comes with whether it is of stderr.
+
+    The SDK's `exec_start` reads past its own buffer, so on a busy machine it loses what came with the HTTP headers.
+    """
+    with api.post(f"{api.base_url}/v{api.api_version}/exec/{execution}/start", json={}, stream=True) as response:
+        if not response.ok:
+            raise EnvironmentFault(f"Docker refused: {response.text.strip()}")
+        output = as_stream(response.iter_content(1 << 16))
+        while len(header := output.read(_FRAME.size)) == _FRAME.size:
+            stream, size = _FRAME.unpack(header)
+            yield stream == _STDERR, output.read(size)
 
 
 def users_host() -> str:
