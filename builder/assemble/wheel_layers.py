@@ -97,7 +97,8 @@ def wheel_layers(
             ) as wheels,
             thread_pool(min(cores(), _MAX_WORKERS)) as pool,
         ):
-            layers |= _Maker(installed, step, wheels, compiler, pool, on_layer, advance).make_all(todo)
+            unpacks = bench.engine.runs_unpacked_layers
+            layers |= _Maker(installed, step, wheels, compiler, pool, on_layer, advance, unpacks).make_all(todo)
         checked.set(True)
     return WheelLayers(
         up_to_torch=[(plan.title, layers[plan]) for plan in plans if plan.is_up_to_torch],
@@ -158,6 +159,7 @@ class _Maker:
     pool: Executor
     on_layer: Callable[[Layer], None]
     advance: progress.Advance
+    unpacks: bool
 
     def make_all(self, plans: Sequence[_Plan]) -> dict[_Plan, Layer]:
         # The largest go first, and the short compile jobs fill in at the end.
@@ -207,7 +209,7 @@ class _Maker:
         return [] if metadata == wheel.metadata else wheel.files_for_metadata(metadata)
 
     def _finish(self, plan: _Plan, files: Sequence[LayerFile], *, is_whole: bool = False) -> Layer:
-        globs, make = self.step.omission.globs, partial(splice_layer, LocalStore(), files)
+        globs, make = self.step.omission.globs, partial(splice_layer, LocalStore(), files, unpack=self.unpacks)
         # A layer that `omit` takes nothing from may have been made already, for a cell without that key.
         layer = plan.memo(globs).get_or_make(partial(plan.memo(()).get_or_make, make) if globs and is_whole else make)
         self.advance(plan.size)

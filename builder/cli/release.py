@@ -58,7 +58,7 @@ def command(
         print_json(images=[_json(*item) for item in outcomes.results.items()], errors=outcomes.errors_as_json())
     else:
         for name, released in outcomes.results.items():
-            _print(name, released, cpu)
+            _print(name, released, cpu, has_docker=engine.launcher == "docker")
     return outcomes.exit_code or int(not all(released.is_success for released in outcomes.results.values()))
 
 
@@ -71,7 +71,7 @@ def _json(name: str, released: Released) -> dict[str, object]:
     }
 
 
-def _print(name: str, released: Released, cpu: bool) -> None:
+def _print(name: str, released: Released, cpu: bool, has_docker: bool) -> None:
     print_line()
     if released.tested and not released.tested.evidence.passed:
         print_tested(name, released.tested)
@@ -85,4 +85,4 @@ def _print(name: str, released: Released, cpu: bool) -> None:
         print_line(f"  Not tested, because {released.not_tested}.")
     elif cpu:
         print_line("  Nothing ran on a GPU. On a machine that has one, release without --cpu.")
-    print_how_to_run(released.publication, cpu)
+    print_how_to_run(released.publication, cpu, has_docker)

@@ -148,14 +148,14 @@ def print_remedies(remedies: Sequence[Remedy]) -> None:
         print_line(f"    {remedy.command}")
 
 
-def print_how_to_run(publication: Publication, cpu: bool) -> None:
+def print_how_to_run(publication: Publication, cpu: bool, has_docker: bool = True) -> None:
     tags = [move.tag.name for move in publication.moves if move.action != "hold" and move.tag.kind != "pool"]
     if not tags:
         return
     image = shlex.quote(str(publication.image.tagged(tags[-1])))
     python = "python -c 'import torch; print(torch.__version__)'"
     print_line("  To run it:")
-    if publication.image.transport == "registry":
+    if publication.image.transport == "registry" and has_docker:
         print_line(f"    docker run --rm {'' if cpu else '--gpus all '}{image} {python}")
     else:
         print_line(f"    {program_name()} run {'' if cpu else '--gpus all '}{image} -- {python}")

@@ -4,7 +4,10 @@ import io
 import re
 import shutil
 import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 from builder import __version__, progress
@@ -18,6 +21,7 @@ from builder.oci.filesystem import FileSystem
 from builder.oci.image import Image
 from builder.oci.manifest import Descriptor
 from builder.oci.store import BlobSource
+from builder.oci.unpacked import UnpackedLayer, unpacked_copy
 from builder.parallel import cores, parallel_map
 from builder.progress import human_size
 
@@ -113,18 +117,30 @@ def _scan_once(source: BlobSource, blob: Descriptor) -> Any:
 
 def _scan(source: BlobSource, blob: Descriptor) -> list[list[Any]]:
     """For each member, the fields of its entry and then its content as JSON."""
+    if (unpacked := unpacked_copy(blob)) is not None:
+        return _records(_opened(unpacked), is_on_disk=True)
+    with open_layer(source, blob) as members:
+        return _records(((entry, file) for entry, _, file in members), is_on_disk=False)
+
+
+def _opened(layer: UnpackedLayer) -> Iterator[tuple[TarEntry, IO[bytes] | None]]:
+    for entry, path in layer:
+        with Path(path).open("rb") if path else nullcontext() as file:
+            yield entry, file
+
+
+def _records(members: Iterable[tuple[TarEntry, IO[bytes] | None]], is_on_disk: bool) -> list[list[Any]]:
     records = []
     kept_bytes = 0
-    with open_layer(source, blob) as members:
-        for entry, _, file in members:
-            content = None
-            if file and _is_kept(entry):
-                if (kept_bytes := kept_bytes + entry.size) > MAX_KEPT_BYTES:
-                    raise RefusedArchive(f"it has over {human_size(MAX_KEPT_BYTES)} of package records")
-                content = {"data": _kept_part(entry, file.read()).decode("latin-1")}
-            elif file:
-                content = _inspect(entry, file)
-            records.append([*entry, content])
+    for entry, file in members:
+        content = None
+        if file and _is_kept(entry):
+            if (kept_bytes := kept_bytes + entry.size) > MAX_KEPT_BYTES:
+                raise RefusedArchive(f"it has over {human_size(MAX_KEPT_BYTES)} of package records")
+            content = {"data": _kept_part(entry, file.read()).decode("latin-1")}
+        elif file:
+            content = _inspect(entry, file, is_on_disk)
+        records.append([*entry, content])
     return records
 
 
@@ -137,18 +153,24 @@ def _kept_part(entry: TarEntry, data: bytes) -> bytes:
     return data.partition(b"\n\n")[0] if entry.path.endswith(("/METADATA", "/PKG-INFO")) else data
 
 
-def _inspect(entry: TarEntry, file: IO[bytes]) -> dict[str, Any] | None:
+def _inspect(entry: TarEntry, file: IO[bytes], is_on_disk: bool) -> dict[str, Any] | None:
     start = file.read(_ELF_START)
     if not start.startswith(MAGIC) or start.endswith(_ET_REL):
         return None
+    if is_on_disk:
+        return _elf_record(file)
     # A layer streams forwards, and the tables of an ELF file point both ways.
     with io.BytesIO() if entry.size <= _MAX_IN_MEMORY else tempfile.TemporaryFile(dir=cache_dir()) as copy:
         copy.write(start)
         shutil.copyfileobj(file, copy, CHUNK_SIZE)
-        try:
-            return {"elf": read_elf(copy).model_dump(mode="json", exclude_defaults=True)}
-        except MalformedElf as error:
-            return {"problem": error.problem}
+        return _elf_record(copy)
+
+
+def _elf_record(file: IO[bytes]) -> dict[str, Any]:
+    try:
+        return {"elf": read_elf(file).model_dump(mode="json", exclude_defaults=True)}
+    except MalformedElf as error:
+        return {"problem": error.problem}
 
 
 def _decoded(records: list[list[Any]]) -> LayerContents:

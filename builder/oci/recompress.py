@@ -13,6 +13,7 @@ from builder.oci.layer import read_tar, write_layer
 from builder.oci.layer_memo import LayerMemo
 from builder.oci.layout import LocalStore
 from builder.oci.manifest import ZSTD_LAYER
+from builder.oci.unpacked import note_recompressed
 from builder.parallel import cores, parallel_map
 
 # Its window is 2 MiB. enroot refuses one above 128 MiB, and a node holds one for each layer that it is unpacking.
@@ -38,6 +39,7 @@ def zstd_layer(layer: Layer) -> Layer:
         packed = Layer(store.add_blob(_zstd(read_tar(store, layer.blob)), ZSTD_LAYER), layer.diff_id)
         # So a reader that knows no zstd costs this machine nothing.
         _gzip_memo(packed).get_or_make(lambda: layer)
+        note_recompressed(layer.blob, packed.blob)
         return packed
 
     return layer if _is_zstd(layer) else _zstd_memo(layer).get_or_make(compress)

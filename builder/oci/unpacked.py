@@ -98,7 +98,7 @@ def unpack_image(image: Image) -> list[UnpackedLayer]:
     if missing := sorted(known.keys() - unpacked.keys(), key=lambda layer: -layer.blob.size):
         size = sum(layer.blob.size for layer in missing)
         require_space(unpacked_home(), size)
-        with progress.task(f"Unpack {progress.counted(len(missing), 'layer')}", size) as advance:
+        with progress.task(f"Unpack {progress.counted(len(missing), 'layer')} for the sandbox", size) as advance:
 
             def unpack(layer: Layer) -> None:
                 unpacked[layer] = _unpack(image.source, layer)
@@ -114,6 +114,12 @@ def unpacked_copy(blob: Descriptor) -> UnpackedLayer | None:
         return None
     with (copy := _copy_of(diff_id)).holding():
         return _intact(copy)
+
+
+def note_recompressed(original: Descriptor, recompressed: Descriptor) -> None:
+    """Both blobs then share one unpacked copy, and the second need not be read to prove it."""
+    if diff_id := _content_of(original).get():
+        _content_of(recompressed).set(diff_id)
 
 
 def mark_unpacked_used(layers: Iterable[Layer]) -> None:

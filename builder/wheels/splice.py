@@ -7,17 +7,20 @@ deflate bytes, each stream with its final-block bit cleared. So the digest depen
 import hashlib
 import struct
 import tarfile
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import PurePosixPath
+from typing import IO
 
 from zlib_ng import zlib_ng
 
+from builder.oci.entries import TarEntry
 from builder.oci.image import Layer
-from builder.oci.layer import END_OF_ARCHIVE, tar_header, tar_padding
+from builder.oci.layer import END_OF_ARCHIVE, FILE_TIME, tar_header, tar_padding
 from builder.oci.layout import Layout
 from builder.oci.manifest import GZIP_LAYER
+from builder.oci.unpacked import LayerDraft, layer_draft
 from builder.wheels.inflate import BadStream, Inflater, LastBlock
 from builder.wheels.zips import Member
 
@@ -25,6 +28,8 @@ _GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
 _FINAL_BLOCK = b"\x01\x00\x00\xff\xff"
 _EMPTY_STORED_LENGTHS = b"\x00\x00\xff\xff"
 _MAX_STORED = 0xFFFF
+
+_Copy = Callable[[bytes | memoryview], object]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,19 +48,25 @@ class LayerFile:
         return zlib_ng.crc32(self.content) if isinstance(self.content, bytes) else self.content.entry.CRC
 
 
-def splice_layer(store: Layout, files: Iterable[LayerFile]) -> Layer:
-    """A layer of `files` and their folders. Of two files with one path, the later counts."""
+def splice_layer(store: Layout, files: Iterable[LayerFile], *, unpack: bool = False) -> Layer:
+    """A layer of `files` and their folders. Of two files with one path, the later counts.
+
+    With `unpack`, the pass that checks each file also writes it to the cache's unpacked layers.
+    """
     by_path = {file.path: file for file in files}
-    with closing(Inflater()) as inflater:
-        splicer = _Splicer(inflater)
+    with closing(Inflater()) as inflater, layer_draft() if unpack else nullcontext() as draft:
+        splicer = _Splicer(inflater, draft)
         blob = store.add_blob(splicer.gzip_stream(by_path[path] for path in sorted(by_path)), GZIP_LAYER)
-    return Layer(blob, f"sha256:{splicer.diff_id.hexdigest()}")
+        layer = Layer(blob, f"sha256:{splicer.diff_id.hexdigest()}")
+        if draft:
+            draft.keep_as(layer)
+    return layer
 
 
 class _Splicer:
-    def __init__(self, inflater: Inflater) -> None:
+    def __init__(self, inflater: Inflater, draft: LayerDraft | None) -> None:
         self.diff_id = hashlib.sha256()
-        self._inflater = inflater
+        self._inflater, self._draft = inflater, draft
         self._crc = self._size = 0
         self._folders = {"/"}
 
@@ -63,24 +74,36 @@ class _Splicer:
         yield _GZIP_HEADER
         padding = b""
         for file in files:
-            header = tar_header(file.path, size=file.size, mode=0o755 if file.executable else 0o644)
+            mode = 0o755 if file.executable else 0o644
+            header = tar_header(file.path, size=file.size, mode=mode)
             yield from self._stored(padding + self._new_folders(file.path) + header)
-            if isinstance(file.content, bytes):
-                yield from self._stored(file.content)
-            elif file.content.is_spliceable:
-                yield from self._spliced(file.content)
-            else:
-                for chunk in file.content.chunks():
-                    yield from self._stored(chunk)
+            with self._copy_of(file, mode) as copy:
+                yield from self._content(file.content, copy.write if copy else len)
             padding = tar_padding(file.size)
         yield from self._stored(padding + END_OF_ARCHIVE)
         yield _FINAL_BLOCK + struct.pack("<II", self._crc, self._size & 0xFFFFFFFF)
+
+    def _copy_of(self, file: LayerFile, mode: int) -> AbstractContextManager[IO[bytes] | None]:
+        if self._draft is None:
+            return nullcontext()
+        return self._draft.file(TarEntry(str(PurePosixPath(file.path)), "file", mode, size=file.size), FILE_TIME)
+
+    def _content(self, content: bytes | Member, copy: _Copy) -> Iterator[bytes]:
+        if isinstance(content, Member) and content.is_spliceable:
+            yield from self._spliced(content, copy)
+            return
+        for chunk in [content] if isinstance(content, bytes) else content.chunks():
+            copy(chunk)
+            yield from self._stored(chunk)
 
     def _new_folders(self, path: str) -> bytes:
         if path.rpartition("/")[0] in self._folders:
             return b""
         new = [folder for folder in map(str, reversed(PurePosixPath(path).parents)) if folder not in self._folders]
         self._folders.update(new)
+        if self._draft:
+            for folder in new:
+                self._draft.add(TarEntry(folder, "folder"))
         return b"".join(tar_header(folder, mode=0o755, kind=tarfile.DIRTYPE) for folder in new)
 
     def _count(self, plain: bytes | memoryview) -> None:
@@ -94,8 +117,8 @@ class _Splicer:
             block = plain[start : start + _MAX_STORED]
             yield struct.pack("<BHH", 0, len(block), len(block) ^ 0xFFFF) + block
 
-    def _spliced(self, member: Member) -> Iterator[bytes]:
-        last = self._check(member)
+    def _spliced(self, member: Member, copy: _Copy) -> Iterator[bytes]:
+        last = self._check(member, copy)
         flag_byte, flag_bit = divmod(last.start, 8)
         end_byte, bits_in_end_byte = divmod(last.end, 8)
         position = 0
@@ -107,7 +130,7 @@ class _Splicer:
             # An empty stored block reaches the byte boundary. Its three header bits may need a new byte.
             yield (b"\x00" if bits_in_end_byte > 5 else b"") + _EMPTY_STORED_LENGTHS
 
-    def _check(self, member: Member) -> LastBlock:
+    def _check(self, member: Member, copy: _Copy) -> LastBlock:
         crc = size = 0
 
         def consume(plain: memoryview) -> None:
@@ -116,6 +139,7 @@ class _Splicer:
             if size > member.entry.file_size:
                 raise BadStream("it is larger than the archive says")
             self._count(plain)
+            copy(plain)
 
         try:
             last = self._inflater.scan(member.compressed_chunks(), consume)

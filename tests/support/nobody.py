@@ -13,6 +13,7 @@ NOBODY = 65534
 def as_nobody(home, *arguments, reading=()):
     """`home` becomes theirs, and holds their cache. Only root can become another user, so anyone else stays as is."""
     env = {"HOME": home, "PATH": "/usr/bin:/bin", "PYTHONPATH": CHECKOUT, "PYTHONDONTWRITEBYTECODE": "1"}
+    env |= {name: value for name, value in os.environ.items() if name.startswith("UV_")}
     command = [sys.executable, "-m", "builder", *arguments]
     if os.geteuid() == 0:
         subprocess.run(["chown", "-R", f"{NOBODY}:{NOBODY}", home], check=True)
