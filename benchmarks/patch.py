@@ -3,23 +3,22 @@
     python -m benchmarks.patch           torch 2.14.1
     python -m benchmarks.patch --small   a made-up torch, which shows only that the benchmark runs
 
-The node is a containerd that holds the unpatched image, and the registry is on loopback. The patch is the worst one: it
-changes a file in the base and one in the system layer. Run it as root on an idle machine with 60 GB free.
+The node is a containerd that holds the unpatched image, the registry is on loopback, and both sides use zstd. The patch
+is the worst one: it changes a file in the base and one in the system layer.
+Run it as root on an idle machine with 60 GB free.
 It starts its own engine, so stop any other Docker first.
 """
 
 import argparse
 import os
 import shutil
-import tempfile
 from contextlib import ExitStack
-from pathlib import Path
 
-from benchmarks.build import CELLS, CHECKOUT, PROGRAM, Bench, bytes_to_pull, report, timed
-from benchmarks.peers import SYSTEM, BuildKit, quietly, split_dockerfile
+from benchmarks.bench import CELL, CHECKOUT, PROGRAM, SIBLING, Bench, bytes_to_pull, report, timed, workplace
+from benchmarks.current_docker import current_docker
+from benchmarks.peers import SYSTEM, BuildKit, forget_images, quietly
 from builder.assemble.system import system_key
-from builder.cache import Memo, cache_dir
-from builder.engine.docker.private import private_daemon
+from builder.cache import Memo
 from builder.loader.contents import scanned_entries
 from builder.matrix.recipe import recipe_of
 from builder.oci.image import find_image, make_image
@@ -27,15 +26,12 @@ from builder.oci.layout import LocalStore
 from builder.oci.reference import parse_reference
 from builder.oci.registry.repository import Repository
 from builder.oci.rewrite import rewrite_layer
-from builder.parallel import cores
 from builder.transports import write_image
 from tests.support.containerd import running_containerd
 from tests.support.projects import Project
 from tests.support.registry import running_registry
 from tests.support.servers import package_index
 from tests.support.wheels import make_nccl, make_torch, make_wheel
-
-CELL, SIBLING = CELLS[:2]
 
 
 def patched(system):
@@ -55,14 +51,12 @@ def push_ours(bench, systems, repository):
 
 
 def push_theirs(bench, systems, repository, index_url):
-    dockerfile = bench.folder / "images/cells" / CELL / "Dockerfile"
-    dockerfile.with_suffix(".split").write_text(split_dockerfile(dockerfile.read_text(), bench.locks[CELL]))
     peer = BuildKit(bench.folder, index_url, repository)
     for tag, system in systems.items():
         write_image(system, parse_reference(f"docker-archive:{bench.folder}/system.tar:{SYSTEM}"))
-        peer.take_system()
-        peer.build_and_push(dockerfile.with_suffix(".split"), tag)
-        peer.forget()
+        peer.run("load", "--input", bench.folder / "system.tar")
+        peer.build_and_push(bench.split_dockerfile(CELL), tag)
+        forget_images()
 
 
 def pull_patch(title, repository, folder):
@@ -93,21 +87,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--small", action="store_true")
     options = parser.parse_args()
-    report("cores", cores())
-    cache_dir().mkdir(parents=True, exist_ok=True)
     with ExitStack() as cleanup:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=cache_dir(), prefix="benchmark-")))
-        os.environ["DOCKER_HOST"] = cleanup.enter_context(private_daemon(folder / "engine"))
+        folder = cleanup.enter_context(workplace())
+        cleanup.enter_context(current_docker(folder / "engine"))
         source = small_project(folder / "small", cleanup) if options.small else CHECKOUT
         (folder / "work").mkdir()
-        bench = Bench(folder / "work", [CELL, SIBLING], source)
+        bench = Bench(folder / "work", source)
         bench.prepare()
+        bench.compress_with("zstd")
         # The made-up patch must stay out of the user's own cache.
         os.environ["BUILD_IMAGES_CACHE"] = str(bench.fresh_cache())
         systems = {"before": bench.system, "after": patched(bench.system)}
         host = cleanup.enter_context(running_registry(folder / "registry"))
         ours, theirs = Repository(f"{host}/ours"), Repository(f"{host}/theirs")
-        with package_index(bench.folder / "index", digest=lambda path: bench.hashes[path.name]) as index_url:
+        with bench.index() as index_url:
             push_ours(bench, systems, ours)
             push_theirs(bench, systems, theirs, index_url)
         our_seconds = pull_patch("build-images, after the patch (target: 20%)", ours, folder / "node")

@@ -10,16 +10,12 @@ import argparse
 import os
 import shutil
 import statistics
-import tempfile
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 
-from benchmarks.build import CELLS, CHECKOUT, PROGRAM, report, size_of, timed
+from benchmarks.bench import CELL, CHECKOUT, PROGRAM, report, size_of, timed, workplace
+from benchmarks.current_docker import current_docker
 from benchmarks.peers import BuildKit, quietly
-from builder.cache import cache_dir
-from builder.engine.docker.private import private_daemon
-from builder.parallel import cores
 from tests.stack.helpers import add_real_pip, commit
 from tests.support.projects import Project
 from tests.support.registry import running_registry
@@ -84,17 +80,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--stand-in", action="store_true")
     options = parser.parse_args()
-    report("cores", cores())
-    cache_dir().mkdir(parents=True, exist_ok=True)
     with ExitStack() as cleanup:
-        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(dir=cache_dir(), prefix="benchmark-")))
-        os.environ["DOCKER_HOST"] = cleanup.enter_context(private_daemon(scratch / "engine"))
+        scratch = cleanup.enter_context(workplace())
+        cleanup.enter_context(current_docker(scratch / "engine"))
         host, folder = cleanup.enter_context(running_registry(scratch / "registry")), scratch / "lab"
         write_project(folder)
         if options.stand_in:
             stand_in_index(scratch / "index", cleanup)
         else:
-            shutil.copytree(CHECKOUT / "images/cells" / CELLS[0], folder / "images/cells" / CELLS[0])
+            shutil.copytree(CHECKOUT / "images/cells" / CELL, folder / "images/cells" / CELL)
 
         def ours(tag="ours"):
             quietly(*PROGRAM, "build", "--output", f"{host}/lab:{tag}", cwd=folder)
