@@ -2,16 +2,9 @@
 
 import pytest
 
-from builder.engine.docker.connection import DockerConnection
-from builder.engine.protocol import Invocation
 from builder.loader.contents import read_contents
 from builder.oci import dpkg
-from builder.oci.image import make_image
-from builder.oci.layout import LocalStore
-from builder.oci.reference import parse_reference
-from builder.transports import write_image
-from tests.stack.helpers import file_server
-from tests.support.apt import add_deb
+from tests.support.apt import add_deb, base_with_source
 from tests.support.projects import CELL
 
 pytestmark = pytest.mark.engine
@@ -35,17 +28,7 @@ def source(buildable, system, engine, monkeypatch):
     folder = buildable.folder / "apt"
     add_release(folder, 1)
     add_deb(folder, "cuda-compat-13-0", "580.95.05-1", {COMPAT: "driver"})
-    monkeypatch.setattr(DockerConnection, "network", "host")
-    with file_server(folder) as url:
-        script = f"""
-            rm -f /etc/apt/sources.list.d/*; echo 'deb [trusted=yes] {url} ./' >/etc/apt/sources.list
-            dpkg -i /debs/*; rm -r /debs /opt/venv
-        """
-        debs = {f"/debs/{path.name}": path for path in folder.glob("*.deb")}
-        ending, layer = engine.run_to_layer(system.image, Invocation(["sh", "-ec", script], files=debs))
-        assert layer, ending.stderr
-        base = make_image(LocalStore(), system.image.config.with_history("more"), [*system.image.layers, layer])
-        write_image(base, parse_reference(f"oci:{buildable.folder}/base:1"))
+    with base_with_source(buildable, system, engine, monkeypatch, folder):
         yield folder
 
 
