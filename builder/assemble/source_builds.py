@@ -39,7 +39,7 @@ _OUTPUT = "/wheels"
 _UNPACK = "import shutil, sys; shutil.unpack_archive(sys.argv[1], '/source')"
 _DESCRIBE = "/describe.py"
 # source.sh adds links to the toolkit that comes from wheels.
-_GIVEN_LINKS = tuple(f"{VENV}/lib/python*/site-packages/nvidia/cu[0-9]*{folder}" for folder in ("", "/lib"))
+LINKED_FOLDERS = tuple(f"{VENV}/lib/python*/site-packages/nvidia/cu[0-9]*{folder}" for folder in ("", "/lib"))
 
 
 class _LacksTorch(InputError):
@@ -149,7 +149,7 @@ class Workshop:
                 user="0",
                 files={archive: source.archive.path, _DESCRIBE: system_script("describe.py").encode()},
                 outputs={_OUTPUT: folder},
-                writable=_GIVEN_LINKS,
+                writable=LINKED_FOLDERS,
                 deadline_seconds=_DEADLINE_SECONDS,
             )
             with progress.task(title):

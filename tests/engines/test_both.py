@@ -6,9 +6,11 @@ import sys
 
 import pytest
 
+from builder.assemble.source_builds import LINKED_FOLDERS
 from builder.engine.choice import open_engine
 from builder.engine.protocol import Invocation, StartRefused
 from builder.errors import EnvironmentFault
+from builder.resources import script_commands
 from builder.runners import local
 from tests.support.layers import Folder, Hardlink, Symlink, whiteout
 from tests.support.shell_images import name_of, shell_image
@@ -60,6 +62,13 @@ def test_files_go_in_and_come_out_and_nothing_else_lasts(either, tmp_path):
     for _ in range(2):
         lines = printed(either, image, script, files=files, outputs={"/out": output}, writable=["/opt/kit-*/lib"])
         assert (lines, (output / "all").read_text()) == (["seed", "added", "large"], "0\n1\n2\n")
+
+
+def test_a_source_build_can_add_links_to_the_toolkit_from_wheels(either):
+    toolkit = "/opt/venv/lib/python3.11/site-packages/nvidia/cu13"
+    image = shell_image({f"{toolkit}/bin/nvcc": "", f"{toolkit}/lib/libcudart.so.13": "x" * 100_000})
+    script = "\n".join([*script_commands("source.sh"), "cat $CUDA_HOME/lib64/libcudart.so"])
+    assert printed(either, image, script, user="0", writable=LINKED_FOLDERS) == ["x" * 100_000]
 
 
 def test_mounts_lie_anywhere_and_only_a_run_that_is_online_has_a_network(either, tmp_path):

@@ -11,7 +11,22 @@ from tests.support.layers import Folder, Symlink, tar_of
 from tests.support.results import result_json
 from tests.support.small_images import small_image
 
-_TOOLS = ("sh", "cat", "chmod", "id", "ls", "mkdir", "mount", "rm", "setsid", "sleep", "stty")
+_TOOLS = (
+    "sh",
+    "cat",
+    "chmod",
+    "dirname",
+    "id",
+    "ln",
+    "ls",
+    "mkdir",
+    "mount",
+    "realpath",
+    "rm",
+    "setsid",
+    "sleep",
+    "stty",
+)
 # It answers in place of the self-test, as $STAND_IN says.
 _PYTHON = """#!/bin/sh
 case $STAND_IN in
