@@ -17,7 +17,7 @@ from builder.engine.sandbox.bubblewrap import Bubblewrap, Started, refusal
 from builder.engine.sandbox.gpus import GivenGpus, give_gpus
 from builder.engine.sandbox.merging import discard_idle_roots, root_of
 from builder.engine.sandbox.root import Root
-from builder.engine.sandbox.setup import Setup, Volume, set_up
+from builder.engine.sandbox.setup import Setup, SharedPath, set_up
 from builder.engine.sandbox.terminal import TAKE_CONTROL, is_at_terminal, own_terminal
 from builder.errors import EnvironmentFault, InputError
 from builder.files import CHUNK_SIZE
@@ -84,7 +84,7 @@ class SandboxEngine:
         if image.config.architecture != self.arch:
             raise EnvironmentFault(f"The image is {image.config.architecture}, and this machine is {self.arch}.")
         for mount in invocation.mounts:
-            Volume.parse(mount)
+            SharedPath.parse(mount)
         self._bubblewrap.require()
         gpus = give_gpus(invocation.gpus) if invocation.gpus else None
         root = root_of(image, gpus.driver if gpus else None, self._bubblewrap)

@@ -31,13 +31,13 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Volume:
+class SharedPath:
     source: Path
     path: str
     read_only: bool
 
     @classmethod
-    def parse(cls, text: str) -> "Volume":
+    def parse(cls, text: str) -> "SharedPath":
         source, path, modes = [*text.split(":"), "", ""][:3]
         if not (source.startswith("/") and path.startswith("/") and path.strip("/")):
             raise InputError(f"The sandbox cannot mount '{text}'. It takes a folder as ./HOST:/CONTAINER[:ro].")
@@ -57,8 +57,8 @@ def set_up(image: Image, root: Root, gpus: GivenGpus | None, invocation: Invocat
         _mount_system(view, scratch, invocation.online)
         if gpus:
             _mount_gpus(view, root, gpus)
-        for volume in map(Volume.parse, invocation.mounts):
-            view.share(volume.source, volume.path, volume.read_only)
+        for shared in map(SharedPath.parse, invocation.mounts):
+            view.share(shared.source, shared.path, shared.read_only)
         for folder in _writable_folders(root, invocation, env, workdir):
             view.make_writable(folder)
         for path, content in invocation.files.items():
