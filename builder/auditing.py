@@ -33,4 +33,5 @@ def audit_subject(matrix: Matrix, subject: Subject, places: Sequence[AuditedNode
     ledger = ledger_if_reachable(matrix.workspace.repository(matrix.config.publish.repository), subject.image.digest)
     assessment = assess(matrix, subject, ledger, [place.node for place in places])
     standing = assessment.standing
+    places = [place for place in places if place.pool not in standing.policy.excluded_pools]
     return Audited(subject, report_of(assessment.audit.under(standing.policy.waivers), places), standing)

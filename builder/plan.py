@@ -5,16 +5,21 @@ from dataclasses import dataclass
 from functools import cache
 
 from builder.jobs.images import pulls_from_registry
+from builder.matrix.bases import bootstrap_suite
 from builder.matrix.cells import Cell
 from builder.matrix.model import Matrix
 from builder.matrix.recipe import Stage, recipe_of
 from builder.rules.compat import compat_from_tables
 from builder.rules.findings import Finding, finding
 from builder.rules.hardware import Node
+from builder.rules.policy import not_meant_for
 from builder.rules.tables import Tables
 from builder.rules.verdict import Stack, Verdict, judge, judge_alone, judge_driver, nccl_findings
-from builder.rules.versions import major_minor, numbers
+from builder.rules.versions import is_older, major_minor, numbers
 from builder.wheels.lockfile import read_lock, stack_of
+
+# Its plugin, 1.19.0, is the first whose release notes list Debian.
+_FIRST_EFA_FOR_DEBIAN = "1.48.0"
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,12 @@ def _entries(matrix: Matrix, nodes: Sequence[tuple[str | None, Node]]) -> Iterat
     for cell in matrix.cells:
         stack, basis = known_stack(matrix, cell)
         for pool, node in nodes:
+            if pool and not cell.is_for(pool):
+                yield Entry(cell, pool, str(node.driver), Verdict("unsupported", not_meant_for(pool)), basis)
+                continue
             verdict, notes = decide(stack, node)
+            if node.efa and not verdict.rules_out:
+                notes += tuple(_installer_notes(cell))
             if cell.image.compression == "zstd" and pool and not verdict.rules_out:
                 notes += against_zstd.get(pool, ())
             yield Entry(cell, pool, str(node.driver), verdict, basis, notes)
@@ -86,6 +96,12 @@ def _notes(stack: Stack, node: Node, tables: Tables) -> Iterator[Finding]:
             "unless its base has the plugin",
             severity="warning",
         )
+
+
+def _installer_notes(cell: Cell) -> Iterator[Finding]:
+    if cell.image.efa and bootstrap_suite(cell.image.base) and is_older(cell.image.efa, _FIRST_EFA_FOR_DEBIAN):
+        message = f"AWS lists its NCCL plugin for Debian only from EFA installer {_FIRST_EFA_FOR_DEBIAN}"
+        yield finding("efa-fallback", message, severity="warning", fix="Use a newer installer, or an Ubuntu base.")
 
 
 def known_stack(matrix: Matrix, cell: Cell) -> tuple[Stack, str]:

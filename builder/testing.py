@@ -17,7 +17,7 @@ from builder.matrix.pools import Pool
 from builder.oci.image import Image
 from builder.outcomes import Outcomes, for_each
 from builder.publish.preparing import prepare_test
-from builder.rules.policy import nodes_for, usual_test_launcher
+from builder.rules.policy import nodes_for, not_meant_for, usual_test_launcher
 from builder.rules.spellings import LOCAL_LAUNCHERS, Launcher
 from builder.rules.versions import same_driver
 from builder.runners.carried import emit_job
@@ -47,7 +47,7 @@ def run_trial(matrix: Matrix, image: str | None, trial: Trial) -> Outcomes[Teste
     """Test the image that is named, or else every candidate."""
     pool = trial.pool
     launcher = _asked_launcher(trial) or _usual_launcher(pool)
-    request, chosen = _request(matrix, trial, launcher), subjects(matrix, image, pool.arch if pool else None)
+    request, chosen = _request(matrix, trial, launcher), _subjects(matrix, image, pool)
     if launcher in LOCAL_LAUNCHERS:
         # Where nobody asked for Docker by name, the sandbox may take its place.
         with open_engine(launcher if launcher == "sandbox" else trial.launcher or trial.engine) as engine:
@@ -62,7 +62,7 @@ def emit_trial(matrix: Matrix, image: str | None, trial: Trial, folder: Path) ->
     """Write all that the test needs to a folder that can be carried to the cluster, and return the instructions."""
     pool = trial.pool
     launcher = _asked_launcher(trial) or (pool.settings.launcher if pool else "docker")
-    request, chosen = _request(matrix, trial, launcher), subjects(matrix, image, pool.arch if pool else None)
+    request, chosen = _request(matrix, trial, launcher), _subjects(matrix, image, pool)
     if launcher in LOCAL_LAUNCHERS:
         raise InputError(f"--emit-job is for Kubernetes and Slurm, and this test would run under {_NAMES[launcher]}.")
     test = _on_cluster(matrix, launcher, request)
@@ -74,6 +74,20 @@ def emit_trial(matrix: Matrix, image: str | None, trial: Trial, folder: Path) ->
     if not trial.cpu:
         _warn_of_predicted_failures(matrix, test, chosen[0])
     return instructions
+
+
+def _subjects(matrix: Matrix, image: str | None, pool: Pool | None) -> list[Subject]:
+    """A cell that is not for the pool is tested there only if it is named."""
+    if pool is None:
+        return subjects(matrix, image)
+    if (cell := matrix.cell_named(image)) and not cell.is_for(pool.name):
+        progress.warn(f"This run cannot validate {cell.name} there, since {not_meant_for(pool.name)}.")
+    if image is None:
+        cells = tuple(cell for cell in matrix.cells if cell.is_for(pool.name))
+        if matrix.cells and not cells:
+            raise InputError(f"None of the cells is for {pool.name}. See `pools` in the blocks of {matrix.path}.")
+        matrix = replace(matrix, cells=cells)
+    return subjects(matrix, image, pool.arch)
 
 
 def _asked_launcher(trial: Trial) -> Launcher | None:

@@ -182,6 +182,7 @@ def system_commands(recipe: Recipe, base: LockedBase, *, upgrade: bool = True) -
         *efa_commands(recipe, base),
         f"PYTHON={recipe.python} PACKAGES={shlex.quote(' '.join(apt.to_install(recipe.apt)))}",
         *script_commands("debian.sh"),
+        *(script_commands("verbs.sh") if recipe.verbs else ()),
         *(script_commands("upgrade.sh") if upgrade else ()),
         *([*script_commands("at_least.sh"), *checks] if checks else ()),
         *script_commands("finish.sh"),

@@ -53,7 +53,7 @@ def plugin_problem(job: Simulation) -> str | None:
         process = job.process.fork()
         opened = process.dlopen(name, job.libnccl)
         if opened.scope or opened.failures[0].path:
-            problems.append(_load_problem(job, process, opened))
+            problems.append(load_problem(job, process, opened) or _start_problem(job, process, opened))
     if problems:
         return problems[0] if all(problems) else None
     wanted = names[-1] if names else _DEFAULT_PLUGIN
@@ -64,7 +64,8 @@ def plugin_problem(job: Simulation) -> str | None:
     return f"it opens {wanted}, and the image has only {some_of(plugins)}; NCCL_NET_PLUGIN chooses the name"
 
 
-def _load_problem(job: Simulation, process: Process, opened: Opened) -> str | None:
+def load_problem(job: Simulation, process: Process, opened: Opened) -> str | None:
+    """Why the call to dlopen fails, if it does."""
     for failure in image_failures(opened):
         if failure.path:
             return f"{failure.path} cannot be loaded: {failure.problem}"
@@ -73,6 +74,10 @@ def _load_problem(job: Simulation, process: Process, opened: Opened) -> str | No
     for library in opened.new:
         for gap in gaps(process, library, [*process.global_scope, *opened.scope]):
             return gap.describe(job).rstrip(".")
+    return None
+
+
+def _start_problem(job: Simulation, process: Process, opened: Opened) -> str | None:
     plugin = opened.scope[0]
     known = job.libnccl.elf.nccl_plugin_symbols if job.libnccl else ()
     if known and not plugin.elf.defined.intersection(known):

@@ -12,7 +12,7 @@ from builder.oci.image import Image
 from builder.rules.findings import Finding, errors_among
 from builder.rules.hardware import Gpu, Node
 from builder.rules.policy import Policy
-from builder.rules.spellings import LAUNCHERS, Arch, Launcher
+from builder.rules.spellings import LAUNCHERS, NETWORK_NAMES, Arch, Launcher, Network
 from builder.rules.verdict import Stack
 
 
@@ -26,7 +26,7 @@ class AuditedNode:
     def __str__(self) -> str:
         node = self.node
         facts = [f"driver {node.driver}" if node.driver else "any driver", str(node.gpu or "any GPU"), node.launcher]
-        described = ", ".join([*facts, "EFA"] if node.efa else facts)
+        described = ", ".join([*facts, NETWORK_NAMES[node.network]] if node.network else facts)
         return f"{self.pool} ({described})" if self.pool else described
 
 
@@ -58,20 +58,19 @@ def places_for(
     gpu: Gpu | None = None,
     launcher: Launcher | None = None,
     toolkit: str | None = None,
-    efa: bool = False,
+    network: Network | None = None,
 ) -> list[AuditedNode]:
     """The node that the arguments describe, or else the pools, or else a guess for each launcher."""
-    is_described = any((driver, gpu, launcher, toolkit, efa))
+    is_described = any((driver, gpu, launcher, toolkit, network))
     if is_described and not pools:
-        return [AuditedNode(Node(driver, gpu, launcher or "docker", gpu.arch if gpu else None, efa, toolkit))]
+        node = Node(driver, gpu, launcher or "docker", gpu.arch if gpu else None, toolkit=toolkit)
+        return [AuditedNode(node.on_network(network))]
     places = []
     for pool in map(matrix.pool, pools) if pools else matrix.pools:
         for version in (driver,) if driver else pool.settings.driver:
             own = pool.node(version)
-            node = Node(
-                version, gpu or own.gpu, launcher or own.launcher, own.arch, efa or own.efa, toolkit or own.toolkit
-            )
-            places.append(AuditedNode(node, pool.name))
+            node = Node(version, gpu or own.gpu, launcher or own.launcher, own.arch, toolkit=toolkit or own.toolkit)
+            places.append(AuditedNode(node.on_network(network or own.network), pool.name))
     launchers = cast("Sequence[Launcher]", LAUNCHERS)
     return list(dict.fromkeys(places)) or [AuditedNode(Node(launcher=name), is_guess=True) for name in launchers]
 

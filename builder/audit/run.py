@@ -19,6 +19,7 @@ from builder.audit.checks.requirement import check_requirements
 from builder.audit.checks.toolchain import check_toolchain
 from builder.audit.checks.torch_import import check_torch_import, missing_nccl_symbols
 from builder.audit.checks.variables import check_variables
+from builder.audit.checks.verbs import check_verbs
 from builder.audit.checks.wheels import check_malformed, check_overwrites, check_torch_build
 from builder.audit.inventory import Inventory
 from builder.audit.packages import Package, all_packages
@@ -43,7 +44,7 @@ _IMAGE_CHECKS = (
 )
 # These depend on the node only through whether its launcher runs ldconfig.
 _LOADER_CHECKS = (check_stubs, check_torch_import, check_late_libraries, check_extensions, check_nccl_variables)
-_NODE_CHECKS = (check_driver, check_requirements, check_launcher, check_kernels, check_efa)
+_NODE_CHECKS = (check_driver, check_requirements, check_launcher, check_kernels, check_efa, check_verbs)
 
 
 @dataclass(frozen=True)

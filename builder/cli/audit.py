@@ -18,7 +18,7 @@ from builder.errors import did_you_mean
 from builder.evidence.subjects import Subject, subjects
 from builder.judge.standing import Standing
 from builder.rules.hardware import find_gpu
-from builder.rules.spellings import TEST_LAUNCHERS, Dotted, Launcher
+from builder.rules.spellings import NETWORK_NAMES, TEST_LAUNCHERS, Dotted, Launcher, Network
 
 
 def _launcher(text: str) -> Launcher:
@@ -41,7 +41,8 @@ def _toolkit(text: str) -> str:
 @click.option("--gpu", metavar="GPU", help="The node's GPU, such as A10G or sm_86.")
 @click.option("--launcher", metavar="NAME", type=_launcher, help=f"{', '.join(TEST_LAUNCHERS)}. [default: docker]")
 @click.option("--toolkit", metavar="VERSION", type=_toolkit, help="The node's NVIDIA Container Toolkit.")
-@click.option("--efa", is_flag=True, help="Jobs on the node use EFA.")
+@click.option("--network", type=click.Choice(list(NETWORK_NAMES)), help="The fast network that jobs on the node use.")
+@click.option("--efa", is_flag=True, help="The same as --network efa.")
 @click.option("--pool", "pools", multiple=True, metavar="NAME", help="Only this pool. Repeatable.")
 @arch_option
 @file_option
@@ -53,6 +54,7 @@ def command(
     gpu: str | None,
     launcher: Launcher | None,
     toolkit: str | None,
+    network: Network | None,
     efa: bool,
     pools: Sequence[str],
     arch: str | None,
@@ -66,9 +68,14 @@ def command(
     unless options describe one. Exits with 1 if there is an error, unless it is on a pool that the plan rules
     out for that cell.
     """
+    if efa and network not in (None, "efa"):
+        raise click.UsageError(f"--efa and --network {network} contradict each other. Give one.")
+    network = "efa" if efa else network
     matrix = optional_matrix(file, only)
     model = find_gpu(gpu, matrix.tables) if gpu else None
-    places = places_for(matrix, pools=pools, driver=driver, gpu=model, launcher=launcher, toolkit=toolkit, efa=efa)
+    places = places_for(
+        matrix, pools=pools, driver=driver, gpu=model, launcher=launcher, toolkit=toolkit, network=network
+    )
     chosen = subjects(matrix, image, arch or arch_for([matrix.pool(name) for name in pools], model))
     on_own_pools = places == places_for(matrix) and not pools
     audits = [audit_subject(matrix, subject, places, on_own_pools=on_own_pools) for subject in chosen]

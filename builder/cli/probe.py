@@ -33,6 +33,7 @@ def _pool(probed: Probed) -> tuple[str, dict[str, object]]:
         "launcher": node.launcher,
         "toolkit": node.toolkit,
         "efa": node.efa,
+        "network": node.verbs,
     }
     words = [
         word for word in re.findall(r"[a-z0-9]+", node.gpu.name.lower()) if word not in ("nvidia", "tesla", "geforce")

@@ -12,11 +12,11 @@ from builder.hashing import fingerprint
 from builder.oci.manifest import Digest
 from builder.rules.findings import Finding, catalogue, finding
 from builder.rules.hardware import Gpu
-from builder.rules.spellings import Launcher
+from builder.rules.spellings import Launcher, Network, VerbsNetwork
 
 
 class Evidence(Document):
-    OMITTED_WHEN_EMPTY = ("follows", "aimed_at_gpu", "asked_gpus")
+    OMITTED_WHEN_EMPTY = ("follows", "aimed_at_gpu", "asked_gpus", "required_verbs")
 
     digest: Digest
     # How the runner knows that this digest is what ran. A container cannot see its own.
@@ -44,6 +44,8 @@ class Evidence(Document):
     # A failure that saw no GPU records the pool's model, and the least number of GPUs that it was given.
     aimed_at_gpu: Gpu | None = None
     asked_gpus: int | None = None
+    # The run would have failed on any other network than this one.
+    required_verbs: VerbsNetwork | None = None
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> "Evidence":
         copy = super().model_copy(update=update, deep=deep)
@@ -59,6 +61,10 @@ class Evidence(Document):
     @property
     def on_cpu(self) -> bool:
         return self.gpu_access is None
+
+    @property
+    def required_network(self) -> Network | None:
+        return "efa" if self.required_efa else self.required_verbs
 
     @property
     def shortfalls(self) -> list[str]:

@@ -9,7 +9,7 @@ from builder.rules.suites import required_checks, suite_of
 
 RESULT_PREFIX = "GPU-SELFTEST-RESULT "
 # A run that fails first for one of these says nothing about the image.
-_NODE_FAULTS = ("gpu-busy", "gpu-unhealthy")
+_NODE_FAULTS = ("gpu-busy", "gpu-unhealthy", "missing-adapter", "slow-node")
 
 
 class Check(Record):
@@ -100,7 +100,7 @@ class Result(Document):
         notable = {("compile", "not-applicable"), ("imports", "passed"), ("throughput", "passed")}
         notable |= set() if self.level == "cpu" else {("throughput", "not-applicable")}
         for check in self.runs[0].checks if self.runs else ():
-            if (check.name, check.status) in notable:
+            if (check.name, check.status) in notable or (check.status == "passed" and check.data.get("slow_nodes")):
                 remarks.append(f"{check.name.capitalize()}: {check.detail}.")
         return remarks
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 from builder.jobs.mounts import Mount
 from builder.matrix.pools import Pool
 from builder.matrix.schedulers import SchedulerSection
+from builder.rules.spellings import Network
 from builder.rules.versions import is_within, numbers
 
 Setting = TypeVar("Setting")
@@ -43,17 +44,21 @@ class Job:
         return self.gpus_per_node or (2 if self.nodes == 1 else 1)
 
     @property
+    def network(self) -> Network | None:
+        return None if self.cpu else self.pool.network
+
+    @property
     def has_efa(self) -> bool:
-        return self.pool.settings.efa and not self.cpu
+        return self.network == "efa"
 
     def env(self, scheduler: SchedulerSection) -> dict[str, str]:
         env = {}
         if self.has_efa:
             # Images built elsewhere may lack it, and then forking DataLoader workers can fail with ENOMEM.
             env["FI_EFA_USE_HUGE_PAGE"] = "0"
-        if self.has_efa and self.nodes > 1:
+        if self.network and self.nodes > 1:
             # Fail, where NCCL would fall back to sockets without a word.
-            env["NCCL_NET"] = "Libfabric"
+            env["NCCL_NET"] = "Libfabric" if self.has_efa else "IB"
         return env | scheduler.env
 
     def for_driver(self, settings: Mapping[str, Setting]) -> Setting | None:

@@ -9,6 +9,7 @@ from typing import Any
 from builder.errors import InputError
 from builder.jobs.job import Job
 from builder.jobs.mounts import not_provided
+from builder.jobs.pod_network import network_resources, security_context, warn_without_adapters
 from builder.jobs.programs import NODE_VARIABLE, encoded_selftest, torchrun_arguments
 from builder.jobs.yaml_text import to_yaml
 from builder.matrix.schedulers import Volume
@@ -20,14 +21,13 @@ JOB_LABEL = "build-images.io/job"
 _PROGRAM_FOLDER, _PROGRAM = "/gpu-selftest", "gpu-selftest.pyz"
 # Set by NVIDIA's GPU feature discovery.
 _DRIVER_LABELS = [f"nvidia.com/cuda.driver-version.{part}" for part in ("major", "minor", "revision")]
-# What AWS's samples ask for.
-_EFA_HUGE_PAGES = "5120Mi"
 _KEEP_FINISHED_TEST_SECONDS = 600
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def kubernetes_objects(job: Job, image: str) -> list[Object]:
     """The Job comes first. All have its name."""
+    warn_without_adapters(job)
     objects = [_job(job, image), _service(job)]
     if job.selftest is not None:
         objects.append(_object(job, "v1", "ConfigMap", binaryData={_PROGRAM: encoded_selftest()}))
@@ -120,6 +120,7 @@ def _container(job: Job, name: str, image: str, command: list[str]) -> Object:
         workingDir=job.workdir,
         env=[{"name": name, "value": value} for name, value in zip(env, _literal(env.values()), strict=True)],
         resources=_resources(job),
+        securityContext=security_context(job),
         volumeMounts=[mount for _, mount in _volumes(job)],
     )
 
@@ -128,8 +129,7 @@ def _resources(job: Job) -> Object:
     settings = job.pool.settings.kubernetes
     amounts = {
         "nvidia.com/gpu": str(job.gpus_per_node),
-        "vpc.amazonaws.com/efa": str(job.pool.efa_interfaces if job.has_efa else 0),
-        "hugepages-2Mi": settings.huge_pages or (_EFA_HUGE_PAGES if job.has_efa else "0"),
+        **network_resources(job),
     } | settings.resources
     limits = {name: amount for name, amount in amounts.items() if amount != "0"}
     # Requests default to the limits. The API server refuses huge pages unless CPU or memory is requested too.

@@ -107,7 +107,9 @@ def _file(image: Path, digest: str) -> str:
 def _container(job: Job, launcher: Launcher, image: Path | str | Overlaid, more_mounts: Sequence[Mount] = ()) -> str:
     """The array that follows srun's own options."""
     settings = job.pool.settings.slurm
-    words = ["--export=ALL", *map(_for_bash, settings.srun_options)]
+    # Otherwise tasks get the login node's limit on locked memory, which is too low for a network's buffers.
+    limits = ["--propagate=NONE"] if job.network else []
+    words = ["--export=ALL", *limits, *map(_for_bash, settings.srun_options)]
     workdir = _for_bash(job.workdir) if job.workdir else '"$PWD"'
     mounts = [_for_bash(str(mount)) for mount in (*settings.mounts, *more_mounts)]
     if launcher == "enroot":

@@ -7,7 +7,7 @@ from math import ceil
 
 from builder.judge.history import History, OpenFailure
 from builder.rules.policy import Place
-from builder.rules.spellings import LOCAL_LAUNCHERS, Launcher
+from builder.rules.spellings import LOCAL_LAUNCHERS, NETWORK_NAMES, Launcher
 from builder.rules.tables import Tables
 
 # These are the options of one `build-images test`.
@@ -76,7 +76,7 @@ def _clearing(failure: OpenFailure, places: Sequence[Place], tables: Tables) -> 
 def _can_repeat(place: Place, failure: OpenFailure) -> bool:
     """A scheduler can add nodes until it has enough GPUs, and an engine cannot."""
     has_the_gpus = failure.site.launcher not in LOCAL_LAUNCHERS or place.gpus >= failure.effort.gpus
-    return has_the_gpus and place.nodes[0].efa >= failure.effort.efa
+    return has_the_gpus and failure.effort.network in (None, place.nodes[0].network)
 
 
 def _at(place: Place, launcher: Launcher, failures: Sequence[OpenFailure]) -> Options:
@@ -100,7 +100,7 @@ def _needs(failure: OpenFailure) -> str:
         if effort.is_counted
         else f"on a whole machine of at least {gpus}",
         f"over {effort.nodes} nodes" if effort.nodes > 1 else "",
-        "with EFA" if effort.efa else "",
+        f"with {NETWORK_NAMES[effort.network]}" if effort.network else "",
         f"with driver {site.driver}" if site.driver else "",
         f"under {site.launcher}",
     ]

@@ -3,7 +3,7 @@
 from builder.evidence.record import Evidence
 from builder.judge.history import level_rank
 from builder.rules.policy import Place
-from builder.rules.spellings import LEVELS
+from builder.rules.spellings import LEVELS, NETWORK_NAMES
 
 
 def why_short(run: Evidence, place: Place) -> str | None:
@@ -14,8 +14,8 @@ def why_short(run: Evidence, place: Place) -> str | None:
         return f"it ran under {run.launcher}, and the pool uses {place.launcher}{remedy}"
     if level_rank(run) < LEVELS.index(place.level):
         return f"its level is {LEVELS[level_rank(run)]}, and the pool requires {place.level}"
-    if place.needs_efa and not run.required_efa:
-        return "it did not check that traffic used EFA"
+    if place.needed_network and run.required_network != place.needed_network:
+        return f"it did not check that traffic used {NETWORK_NAMES[place.needed_network]}"
     if place.min_bandwidth and (measured := run.result.bus_bandwidth or 0) < place.min_bandwidth:
         return f"it measured {measured} GB/s, and the pool requires {place.min_bandwidth}"
     return None

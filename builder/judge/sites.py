@@ -7,7 +7,7 @@ from builder.evidence.record import Evidence
 from builder.evidence.result import Rank
 from builder.rules.hardware import Gpu, is_same_model, may_be_same_model
 from builder.rules.policy import Place
-from builder.rules.spellings import Launcher
+from builder.rules.spellings import Launcher, Network
 from builder.rules.tables import Tables
 from builder.rules.versions import is_within, major, same_driver
 
@@ -70,7 +70,7 @@ class Effort:
 
     gpus: int
     nodes: int
-    efa: bool
+    network: Network | None
     suite: int
     user_checks: frozenset[str]
     had_every_gpu: bool
@@ -81,7 +81,7 @@ class Effort:
         return (
             self.gpus >= failed.gpus
             and self.nodes >= failed.nodes
-            and self.efa >= failed.efa
+            and failed.network in (None, self.network)
             and self.suite >= failed.suite
             and self.user_checks >= failed.user_checks
             and (failed.is_counted or self.had_every_gpu >= failed.had_every_gpu)
@@ -117,7 +117,7 @@ def effort_of(run: Evidence, required_checks: frozenset[str]) -> Effort:
     return Effort(
         gpus=run.gpus,
         nodes=run.nodes,
-        efa=run.required_efa,
+        network=run.required_network,
         suite=run.result.suite_version if run.result else 0,
         user_checks=required_checks.intersection(run.user_checks),
         had_every_gpu=not run.on_some_gpus,

@@ -17,7 +17,7 @@ from builder.judge.status import State, TargetStatus
 from builder.judge.waivers import after_waivers
 from builder.rules.findings import Finding, errors_among
 from builder.rules.hardware import Gpu
-from builder.rules.policy import Place, Policy
+from builder.rules.policy import Place, Policy, not_meant_for
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,8 @@ class Targets:
                 command=command,
             )
 
+        if place.pool in self.policy.excluded_pools:
+            return status("cannot-serve", not_meant_for(place.pool))
         for node in place.nodes:
             if reason := why_ruled_out(self.facts.stack, node, self.policy, self.today):
                 return status("cannot-serve", reason)

@@ -26,7 +26,7 @@ from builder.parallel import cores, parallel_map
 from builder.progress import human_size
 
 # Raise it when a scan keeps something new, so that older results are not used.
-_SCAN_FORMAT = 3
+_SCAN_FORMAT = 4
 _MAX_WORKERS = 4
 _MAX_IN_MEMORY = 16 << 20
 MAX_KEPT_BYTES = 256 * 10**6
@@ -35,7 +35,7 @@ MAX_KEPT_BYTES = 256 * 10**6
 _KEPT = re.compile(
     r"^/etc/(ld\.so\.|passwd$)|^/var/lib/(dpkg/status|apt/extended_states$)"
     r"|\.dist-info/(METADATA|RECORD|INSTALLER)$|\.egg-info(/PKG-INFO)?$|/pyvenv\.cfg$|/torch(vision|audio)?/version\.py$"
-    r"|/torch/__init__\.py$"
+    r"|/torch/__init__\.py$|/etc/libibverbs\.d/"
 )
 # ld.so.conf can include a file from anywhere, but never a large one.
 _MAX_CONF_BYTES = 16 << 10

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from builder.errors import InputError
+from builder.errors import InputError, did_you_mean
 from builder.matrix.bases import bootstrap_suite
 from builder.matrix.config import Block, Config, Download, ImageSection, SelftestSection
 from builder.matrix.pools import Pool
@@ -33,10 +33,17 @@ class Cell:
     compat_package: Download | None = None
     # What the paths in `image` are relative to.
     folder: Path = Path()
-    # Of the GPUs in the pools that share its CPU architecture.
+    # These are of the GPUs in those of its pools that share its CPU architecture.
     capabilities: frozenset[str] = frozenset()
     # This is the block's own table. `Matrix.selftest_for` adds it to [selftest].
     selftest: SelftestSection = field(default_factory=SelftestSection)
+    # These are the pools that the block names, or None if its cells are for all.
+    pools: frozenset[str] | None = None
+    # Whether one of its pools has InfiniBand or RoCE.
+    verbs: bool = False
+
+    def is_for(self, pool: str) -> bool:
+        return self.pools is None or pool in self.pools
 
     @property
     def name(self) -> str:
@@ -59,21 +66,38 @@ def expand_cells(config: Config, pools: Sequence[Pool], tables: Tables, folder: 
     cells: dict[str, Cell] = {}
     for number, block in enumerate(config.matrix, start=1):
         for cell in _cells_of(block, config.image, f"matrix[{number}]"):
-            capabilities = frozenset(pool.gpu.capability for pool in pools if pool.arch == cell.image.arch)
-            cell = replace(cell, selftest=block.selftest, folder=folder, capabilities=capabilities)
+            served = _pools_served(block, cell, pools, f"matrix[{number}].pools")
+            cell = replace(
+                cell,
+                selftest=block.selftest,
+                folder=folder,
+                capabilities=frozenset(pool.gpu.capability for pool in served),
+                pools=frozenset(block.pools) if block.pools else None,
+                verbs=any(pool.network not in (None, "efa") for pool in served),
+            )
             if cells.setdefault(cell.name, cell) != cell:
                 raise InputError(
                     f"matrix[{number}]: an earlier block also makes {cell.name}, with other settings. "
                     'Tell them apart with a suffix, such as suffix = "ubuntu".'
                 )
-            if any(_wants_compat(pool, cell, tables) for pool in pools):
+            if any(_wants_compat(pool, cell, tables) for pool in served):
                 twin = replace(cell, compat=True, compat_package=config.compat.get(cell.cuda))
                 cells[twin.name] = twin
     return list(cells.values())
 
 
+def _pools_served(block: Block, cell: Cell, pools: Sequence[Pool], key: str) -> list[Pool]:
+    by_name, arch = {pool.name: pool for pool in pools}, cell.image.arch
+    for name in block.pools or ():
+        if name not in by_name:
+            raise InputError(f"{key}: there is no pool '{name}'. {did_you_mean(name, by_name)}")
+        if by_name[name].arch != arch:
+            raise InputError(f"{key}: {name} is {by_name[name].arch}, and these cells are {arch}.")
+    return [pool for pool in pools if pool.arch == arch and pool.name in (block.pools or by_name)]
+
+
 def _wants_compat(pool: Pool, cell: Cell, tables: Tables) -> bool:
-    if not pool.settings.compat or pool.arch != cell.image.arch:
+    if not pool.settings.compat:
         return False
     verdicts = (judge_driver(cell.cuda, None, pool.node(driver), tables) for driver in pool.settings.driver)
     return any(verdict.outcome == "needs-compat" for verdict in verdicts)

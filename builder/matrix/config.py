@@ -19,6 +19,7 @@ from builder.rules.spellings import (
     Driver,
     Level,
     Nccl,
+    Network,
     OneOrMore,
     PoolLauncher,
     Python,
@@ -177,6 +178,8 @@ class Block(ImageSection):
     """"bundled" for the NCCL that torch pins, or a release to replace it with."""
     suffix: Name | None = None
     """Ends the names of these cells, to tell them from another block's."""
+    pools: Annotated[OneOrMore[Name], NotEmpty] | None = None
+    """The pools that these cells are for. Default: all."""
     selftest: SelftestSection = Field(default_factory=SelftestSection)
     """These cells' own checks, with the keys of [selftest]. Lists add to that table's, and single values replace."""
 
@@ -202,12 +205,16 @@ class PoolSection(Section):
     """The version of Docker or enroot, or of containerd under Kubernetes, which decides whether zstd can be pulled."""
     toolkit: Dotted | None = None
     """The version of the NVIDIA Container Toolkit, which decides how cuda-compat is treated."""
+    network: Network | None = None
+    """The fast network between these nodes. Tests then span nodes, and fail on sockets."""
     efa: StrictBool = False
-    """Whether jobs use EFA. Tests then span nodes, and fail on sockets."""
+    """The same as network = "efa"."""
+    adapters: int | None = Field(default=None, ge=1)
+    """How many adapters of that network a test must find in each node. Default: the instance's, for EFA."""
     compat: StrictBool = False
     """Build -compat cells for the drivers that need them."""
     require: Level | None = None
-    """The level of evidence needed. Default: multi-node with efa, multi-gpu with several GPUs, else gpu."""
+    """The level of evidence needed. Default: multi-node with a network, multi-gpu with several GPUs, else gpu."""
     accept_docker: StrictBool = False
     """Let a Docker run on this hardware stand in for the pool's launcher."""
     accept_sandbox: StrictBool = False
@@ -227,6 +234,10 @@ class PoolSection(Section):
     def _check(self) -> "PoolSection":
         if not (self.instance or self.gpu):
             raise ValueError('set instance (such as "g5.8xlarge") or gpu (such as "A10G")')
+        if self.efa and self.network not in (None, "efa"):
+            raise ValueError(f'efa = true contradicts network = "{self.network}". Remove one')
+        if self.adapters and not (self.efa or self.network):
+            raise ValueError('adapters belong to a network. Name it, as in network = "infiniband"')
         if self.require == "cpu":
             raise ValueError("require cannot be cpu: a pool is validated on its GPUs")
         return self

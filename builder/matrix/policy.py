@@ -9,8 +9,8 @@ from builder.rules.suites import MINIMUM_SUITE_VERSION
 
 
 def policy_of(matrix: Matrix, cell_name: str | None = None) -> Policy:
-    """With a cell's name, the checks are those of its block."""
-    selftest = matrix.selftest_for(cell_name)
+    """With a cell's name, the checks and the choice of pools are those of its block."""
+    selftest, cell = matrix.selftest_for(cell_name), matrix.cell_named(cell_name)
     return Policy(
         tables=matrix.tables,
         places_by_branch=tuple(map(_place, matrix.targets(compat=False))),
@@ -19,6 +19,7 @@ def policy_of(matrix: Matrix, cell_name: str | None = None) -> Policy:
         user_checks=user_checks_of(selftest),
         min_suite=selftest.min_suite or MINIMUM_SUITE_VERSION,
         max_slowdown=selftest.max_slowdown,
+        excluded_pools=frozenset(pool.name for pool in matrix.pools if cell and not cell.is_for(pool.name)),
     )
 
 
@@ -37,7 +38,6 @@ def _place(target: Target) -> Place:
         launcher=settings.launcher,
         nodes=tuple(target.nodes),
         level=pool.level,
-        needs_efa=settings.efa and pool.level == "multi-node",
         accepts_docker=settings.accept_docker,
         min_bandwidth=settings.min_bandwidth,
         gpus=pool.gpus,

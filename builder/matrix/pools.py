@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from builder.errors import InputError, did_you_mean
 from builder.hashing import fingerprint
 from builder.matrix.config import PoolSection
+from builder.matrix.schedulers import EFA_RESOURCE
 from builder.rules.findings import Finding
 from builder.rules.hardware import Gpu, Node, find_gpu
-from builder.rules.spellings import Arch, Launcher, Level
+from builder.rules.spellings import Arch, Launcher, Level, Network
 from builder.rules.tables import Tables
 from builder.rules.versions import is_within, major, numbers
 from builder.rules.zstd import zstd_finding
@@ -21,12 +22,19 @@ class Pool:
     gpu: Gpu
     gpus: int
     arch: Arch
+    # A pod asks for this many.
     efa_interfaces: int
+    # A test across nodes must find this many in each. It is None where the number is not known.
+    adapters: int | None = None
+
+    @property
+    def network(self) -> Network | None:
+        return _network_of(self.settings)
 
     @property
     def level(self) -> Level:
         """The lowest level at which a run counts for this pool."""
-        usual: Level = "multi-node" if self.settings.efa else "multi-gpu" if self.gpus > 1 else "gpu"
+        usual: Level = "multi-node" if self.network else "multi-gpu" if self.gpus > 1 else "gpu"
         level = self.settings.require or usual
         # One GPU has no bandwidth to measure.
         return "multi-gpu" if level == "gpu" and self.settings.min_bandwidth else level
@@ -44,7 +52,7 @@ class Pool:
 
     def node(self, driver: str) -> Node:
         settings = self.settings
-        return Node(driver, self.gpu, settings.launcher, self.arch, settings.efa, settings.toolkit)
+        return Node(driver, self.gpu, settings.launcher, self.arch, toolkit=settings.toolkit).on_network(self.network)
 
     def targets(self, exact: bool) -> list["Target"]:
         """One for each driver branch, or with `exact` for each driver version."""
@@ -73,8 +81,8 @@ class Target:
 
 
 def resolve_pool(name: str, settings: PoolSection, tables: Tables) -> Pool:
-    gpu, gpus, arch, efa_interfaces = settings.gpu, settings.gpus, settings.arch, 1
-    own_gpu = None
+    gpu, gpus, arch = settings.gpu, settings.gpus, settings.arch
+    own_gpu, efa_interfaces = None, None
     if settings.instance:
         # SageMaker HyperPod writes ml.p5.48xlarge.
         family_name, _, size = settings.instance.lower().removeprefix("ml.").partition(".")
@@ -91,8 +99,7 @@ def resolve_pool(name: str, settings: PoolSection, tables: Tables) -> Pool:
                 f"pools.{name}.instance: '{settings.instance}' is not a known instance type. "
                 f"{did_you_mean(settings.instance, known)} For another type, also set gpu and gpus."
             )
-    if settings.efa and not efa_interfaces:
-        raise InputError(f"pools.{name}.efa: {settings.instance} has no EFA interface.")
+    adapters = _adapters(name, settings, efa_interfaces)
     if settings.min_bandwidth and gpus == 1 and settings.launcher == "docker":
         raise InputError(
             f"pools.{name}.min_bandwidth: bandwidth takes two GPUs, and Docker tests one node with one. "
@@ -104,9 +111,26 @@ def resolve_pool(name: str, settings: PoolSection, tables: Tables) -> Pool:
         raise InputError(f"pools.{name}.gpu: {error}") from None
     if own_gpu and own_gpu.capability != model.capability:
         raise InputError(f"pools.{name}.gpu: {settings.instance} has {own_gpu}, not {model}.")
-    pool = Pool(name, settings, model, gpus or 1, arch or model.arch or "amd64", efa_interfaces if settings.efa else 0)
+    for_pods = (adapters or 1) if _network_of(settings) == "efa" else 0
+    pool = Pool(name, settings, model, gpus or 1, arch or model.arch or "amd64", for_pods, adapters)
     _refuse_shared_gpus(pool)
     return pool
+
+
+def _network_of(settings: PoolSection) -> Network | None:
+    return "efa" if settings.efa else settings.network
+
+
+def _adapters(name: str, settings: PoolSection, of_instance: int | None) -> int | None:
+    """`of_instance` is the number of EFA interfaces that the instance type can have, if the tables know it."""
+    if _network_of(settings) != "efa":
+        return settings.adapters
+    if of_instance == 0:
+        key = "efa" if settings.efa else "network"
+        raise InputError(f"pools.{name}.{key}: {settings.instance} has no EFA interface.")
+    # A pod sees only the interfaces that it asks for.
+    asked = settings.kubernetes.resources.get(EFA_RESOURCE, "")
+    return settings.adapters or (asked.isdecimal() and int(asked)) or of_instance
 
 
 def _refuse_shared_gpus(pool: Pool) -> None:

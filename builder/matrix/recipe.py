@@ -99,6 +99,8 @@ class Recipe:
     apt: tuple[str, ...] = _invalidates(_PINS | Stage.SYSTEM, _as_set)
     efa: str | None = _invalidates(_PINS | Stage.SYSTEM)
     efa_installer: Download | None = _invalidates(_PINS | Stage.SYSTEM, _hash_of)
+    # Whether the verbs libraries go in, because one of the cell's pools has InfiniBand or RoCE.
+    verbs: bool = _invalidates(Stage.SYSTEM | Stage.IMAGE)
     system_files: Mapping[str, str] = _invalidates(Stage.SYSTEM | Stage.IMAGE)
     run: tuple[str, ...] = _invalidates(Stage.SYSTEM | Stage.IMAGE)
 
@@ -120,7 +122,7 @@ class Recipe:
     # A source package's dependencies can depend on these variables.
     build_env: Mapping[str, str] = _invalidates(_PINS | Stage.SOURCE_BUILD, _without_secrets)
     config_settings: Mapping[str, Mapping[str, Sequence[str]]] = _invalidates(_PINS | Stage.SOURCE_BUILD, _fingerprints)
-    # These are the compute capabilities of the pools that share the cell's CPU architecture.
+    # These are the compute capabilities of the cell's pools that share its CPU architecture.
     capabilities: frozenset[str] = _invalidates(Stage.SOURCE_BUILD, _as_set)
 
     omit: tuple[str, ...] = _invalidates(Stage.IMAGE, _as_set)
@@ -190,6 +192,7 @@ def recipe_of(cell: Cell) -> Recipe:
         ),
         "project": Project.of(cell),
         "capabilities": cell.capabilities,
+        "verbs": cell.verbs,
     }
     as_written = {each.name: getattr(cell.image, each.name) for each in fields(Recipe) if each.name not in resolved}
     return Recipe(**as_written, **resolved)

@@ -11,6 +11,8 @@ from builder.rules.spellings import Driver, OneOrMore, Section, Text
 
 Compression = Literal["gzip", "lz4", "lzo", "xz", "zstd"]
 
+EFA_RESOURCE = "vpc.amazonaws.com/efa"
+
 _PER_NODE = "GPUs are allocated per node, so that ranks see their peers"
 _OWN_SLURM_OPTIONS = {
     **dict.fromkeys(
@@ -137,7 +139,9 @@ class KubernetesSection(SchedulerSection):
     resources: dict[_Line, _Quantity] = {}
     """Requests and limits of each pod, such as { cpu = 40 }, over the GPUs and EFA interfaces that the pool implies."""
     huge_pages: _Quantity | None = None
-    """2 MiB huge pages for each pod. Default: "5120Mi" with efa. Set "0" if the nodes reserve none."""
+    """2 MiB huge pages for each pod. Default: none, or "5120Mi" where a job on EFA sets FI_EFA_USE_HUGE_PAGE=1."""
+    ipc_lock: StrictBool = True
+    """On InfiniBand and RoCE, give pods the capability IPC_LOCK, which lifts the limit on locked memory."""
     shm: _Quantity | None = None
     """The size of the memory-backed /dev/shm. Default: the pod's memory."""
     volumes: OneOrMore[Volume] = ()

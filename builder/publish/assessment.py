@@ -44,7 +44,7 @@ class Assessment:
 def assess(matrix: Matrix, subject: Subject, ledger: Ledger, more_nodes: Sequence[Node] = ()) -> Assessment:
     """Audit the image, and merge the work folder's evidence with what is already attached to it."""
     image = subject.image
-    # The runners choose a block's checks by the same label. It can only add checks, so it needs no trust.
+    # The runners choose a block's checks by the same label. It can only make the gate stricter, so it needs no trust.
     cell = subject.name if matrix.cell_named(subject.name) else image.config.labels.get(labels.CELL)
     cell = cell or (ledger.cell if ledger else None)
     policy, runs = _policy(matrix, subject.name, cell, ledger), _runs(matrix, image.digest, ledger)
@@ -118,11 +118,14 @@ def policy_for(matrix: Matrix, cell: str | None, ledger: Ledger) -> Policy:
             max_slowdown=published.max_slowdown,
         )
     remembered = tuple(place for place in published.places if place.pool not in own.pools)
+    # matrix.toml has no word on a cell or a pool that it lacks.
+    excluded = set(published.excluded_pools).difference(own.pools if matrix.cell_named(cell) else ())
     return replace(
         own,
         places_by_branch=own.places_by_branch + remembered,
         places_by_version=own.places_by_version + remembered,
         remembered_pools=frozenset(place.pool for place in remembered),
+        excluded_pools=own.excluded_pools | excluded,
     )
 
 
@@ -185,11 +188,11 @@ def _runs(matrix: Matrix, digest: str, ledger: Ledger) -> tuple[Evidence, ...]:
 def _nodes_that_passed(runs: Sequence[Evidence], architecture: str, policy: Policy) -> Iterable[Node]:
     """These are audited too, so that a pool which is added for them later can be judged without the layers."""
     seen = {
-        (rank.driver or "", rank.gpu.name, rank.gpu.capability, run.launcher, run.required_efa)
+        (rank.driver or "", rank.gpu.name, rank.gpu.capability, run.launcher, run.required_network)
         for run in runs
         for rank in run.ranks
         if rank.gpu and run.passed
     }
-    for driver, name, capability, launcher, efa in sorted(seen):
+    for driver, name, capability, launcher, network in sorted(seen, key=str):
         gpu = find_gpu(name, policy.tables, capability)
-        yield Node(driver, gpu, launcher, "arm64" if architecture == "arm64" else "amd64", efa)
+        yield Node(driver, gpu, launcher, "arm64" if architecture == "arm64" else "amd64").on_network(network)

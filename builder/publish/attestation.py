@@ -40,6 +40,7 @@ class PublishedPolicy(Record):
     user_checks: tuple[str, ...] = ()
     min_suite: int = MINIMUM_SUITE_VERSION
     max_slowdown: float | None = None
+    excluded_pools: tuple[str, ...] = ()
 
 
 class Attestation(Document):

@@ -104,6 +104,7 @@ def _published_policy(standing: Standing) -> PublishedPolicy:
         user_checks=policy.user_checks,
         min_suite=policy.min_suite,
         max_slowdown=policy.max_slowdown,
+        excluded_pools=tuple(sorted(policy.excluded_pools)),
     )
 
 

@@ -1,11 +1,11 @@
 """GPUs, and the nodes that an image must run on."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from builder.errors import InputError, did_you_mean
-from builder.rules.spellings import Arch, Launcher, parse_capability
+from builder.rules.spellings import Arch, Launcher, Network, VerbsNetwork, parse_capability
 from builder.rules.tables import Tables
 
 _FORM = re.compile(r"(sxm|pcie|nvl(?!\d))\d?")
@@ -44,6 +44,14 @@ class Node:
     efa: bool = False
     # The version of the NVIDIA Container Toolkit.
     toolkit: str | None = None
+    verbs: VerbsNetwork | None = None
+
+    @property
+    def network(self) -> Network | None:
+        return "efa" if self.efa else self.verbs
+
+    def on_network(self, network: Network | None) -> "Node":
+        return replace(self, efa=network == "efa", verbs=None if network == "efa" else network)
 
 
 def find_gpu(text: str, tables: Tables, capability: str | None = None) -> Gpu:

@@ -5,7 +5,7 @@ from datetime import date
 from typing import Protocol
 
 from builder.rules.hardware import Gpu, Node
-from builder.rules.spellings import Launcher, Level
+from builder.rules.spellings import Launcher, Level, Network
 from builder.rules.suites import MINIMUM_SUITE_VERSION
 from builder.rules.tables import Tables
 
@@ -38,13 +38,17 @@ class Place:
     # There is one node for each of the pool's versions of that driver.
     nodes: tuple[Node, ...]
     level: Level
-    needs_efa: bool = False
     accepts_docker: bool = False
     min_bandwidth: float | None = None
     # This is how many GPUs each node has.
     gpus: int = 1
     accepts_inherited: bool = False
     accepts_sandbox: bool = False
+
+    @property
+    def needed_network(self) -> Network | None:
+        """A pool that settles for a test on one node cannot ask what the traffic between nodes used."""
+        return self.nodes[0].network if self.level == "multi-node" else None
 
     @property
     def least_nodes(self) -> int:
@@ -75,6 +79,8 @@ class Policy:
     max_slowdown: float | None = None
     # These pools are not in matrix.toml. They are known from what an image was published under.
     remembered_pools: frozenset[str] = frozenset()
+    # The `pools` of the cell's block leave these out.
+    excluded_pools: frozenset[str] = frozenset()
 
     @property
     def pools(self) -> list[str]:
@@ -90,6 +96,10 @@ class Policy:
 
     def places(self, compat: bool) -> tuple[Place, ...]:
         return self.places_by_version if compat else self.places_by_branch
+
+
+def not_meant_for(pool: str) -> str:
+    return f"the block's `pools` leave out {pool}"
 
 
 def usual_test_launcher(launcher: Launcher, accepts_docker: bool, accepts_sandbox: bool) -> Launcher:

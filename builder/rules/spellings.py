@@ -78,6 +78,10 @@ _LAUNCHER_WORD = _word({"k8s": "kubernetes", "pyxis": "enroot", "singularity": "
 PoolLauncher = Annotated[Literal["docker", "kubernetes", "enroot", "apptainer"], _LAUNCHER_WORD]
 # Tests run in the sandbox, but no pool's jobs do.
 Launcher = Annotated[Literal["docker", "kubernetes", "enroot", "apptainer", "sandbox"], _LAUNCHER_WORD]
+# NCCL reaches both of these through the verbs library, and calls both IB.
+VerbsNetwork = Literal["infiniband", "roce"]
+Network = Literal["efa", VerbsNetwork]
+NETWORK_NAMES: dict[Network, str] = {"efa": "EFA", "infiniband": "InfiniBand", "roce": "RoCE"}
 Level = Annotated[Literal["cpu", "gpu", "multi-gpu", "multi-node"], _word({})]
 
 LAUNCHERS = ("docker", "kubernetes", "enroot", "apptainer")
@@ -86,3 +90,8 @@ TEST_LAUNCHERS = (*LAUNCHERS, "sandbox")
 LOCAL_LAUNCHERS = ("docker", "sandbox")
 # From the least that evidence can show to the most.
 LEVELS = ("cpu", "gpu", "multi-gpu", "multi-node")
+
+
+def is_switched_off(value: str) -> bool:
+    """Whether libfabric reads the value of a variable as false."""
+    return value.lower() in ("0", "false", "no", "off")

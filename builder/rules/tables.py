@@ -42,12 +42,14 @@ class NcclFault(Sourced):
     since: Dotted | None = None
     fixed: Dotted | None = None
     min_capability: Capability | None = None
+    efa_since: Dotted | None = None
     efa_before: Dotted | None = None
     blocks: bool = False
 
 
 class EfaInstaller(Sourced):
     newest_nccl: Dotted
+    confirmed: bool = True
 
 
 class TorchBuilds(Sourced):

@@ -133,12 +133,14 @@ def nccl_findings(stack: Stack, node: Node, tables: Tables) -> Iterator[Finding]
     for fault in tables.nccl_faults:
         if _applies(fault, stack.nccl, stack.efa, node):
             message = f"NCCL {stack.nccl} {fault.problem} ({fault.source})"
-            yield finding("nccl-known-fault", message, severity="error" if fault.blocks else "warning")
+            fix = f"Use EFA installer {fault.efa_before} or later." if fault.efa_before else ""
+            yield finding("nccl-known-fault", message, severity="error" if fault.blocks else "warning", fix=fix)
     installer = tables.efa.get(stack.efa or "")
     if node.efa and installer and is_older(installer.newest_nccl, stack.nccl):
+        was = "was" if installer.confirmed else "is assumed to be"
         yield finding(
             "efa-fallback",
-            f"EFA installer {stack.efa} was tested with NCCL up to {installer.newest_nccl}, not {stack.nccl}",
+            f"EFA installer {stack.efa} {was} tested with NCCL up to {installer.newest_nccl}, not {stack.nccl}",
             severity="info",
             fix="It normally works; a multi-node self-test settles it.",
         )
@@ -149,4 +151,8 @@ def _applies(fault: NcclFault, nccl: str, efa: str | None, node: Node) -> bool:
         return False
     if fault.min_capability and (node.gpu is None or is_older(node.gpu.capability, fault.min_capability)):
         return False
-    return not fault.efa_before or bool(node.efa and efa and is_older(efa, fault.efa_before))
+    if not (fault.efa_since or fault.efa_before):
+        return True
+    if not (node.efa and efa) or (fault.efa_since and is_older(efa, fault.efa_since)):
+        return False
+    return not fault.efa_before or is_older(efa, fault.efa_before)

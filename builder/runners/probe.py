@@ -3,7 +3,7 @@
 import re
 import shutil
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pynvml
@@ -11,8 +11,10 @@ import pynvml
 from builder.engine.machine import machine_arch
 from builder.errors import EnvironmentFault
 from builder.rules.hardware import Node, find_gpu
-from builder.rules.spellings import Launcher
+from builder.rules.spellings import Launcher, Network
 from builder.rules.tables import Tables
+
+RDMA_DEVICES = Path("/sys/class/infiniband")
 
 _LAUNCHER_PROGRAMS: dict[str, Launcher] = {
     "kubelet": "kubernetes",
@@ -48,18 +50,23 @@ def probe_node(tables: Tables) -> list[Probed]:
     launcher: Launcher = next(
         (launcher for program, launcher in _LAUNCHER_PROGRAMS.items() if shutil.which(program)), "docker"
     )
-    arch, efa, toolkit = machine_arch(), _has_efa(), _toolkit_version()
+    arch, network, toolkit = machine_arch(), _network(), _toolkit_version()
+    node = Node(driver, None, launcher, arch, toolkit=toolkit).on_network(network)
     return [
         Probed(
-            Node(driver, find_gpu(name, tables, f"{major}.{minor}"), launcher, arch, efa, toolkit),
+            replace(node, gpu=find_gpu(name, tables, f"{major}.{minor}")),
             models.count((name, (major, minor))),
         )
         for name, (major, minor) in dict.fromkeys(models)
     ]
 
 
-def _has_efa() -> bool:
-    return any(driver.resolve().name == "efa" for driver in Path("/sys/class/infiniband").glob("*/device/driver"))
+def _network() -> Network | None:
+    """RoCE is never guessed, since many Ethernet adapters offer it on networks that are not set up for it."""
+    if any(driver.resolve().name == "efa" for driver in RDMA_DEVICES.glob("*/device/driver")):
+        return "efa"
+    active = (state.parent for state in RDMA_DEVICES.glob("*/ports/*/state") if "ACTIVE" in state.read_text())
+    return "infiniband" if any((port / "link_layer").read_text().strip() == "InfiniBand" for port in active) else None
 
 
 def _toolkit_version() -> str | None:

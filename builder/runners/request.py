@@ -12,6 +12,7 @@ from builder.matrix.model import Matrix
 from builder.matrix.own_work import named_packages
 from builder.matrix.pools import Pool
 from builder.oci.image import Image
+from builder.rules.spellings import Network
 
 # The suite's own deadline comes first, so that it can say which rank hung.
 GRACE_SECONDS = 60
@@ -53,8 +54,12 @@ class Request:
         return tuple({mount.path: mount for mount in mounts}.values())
 
     @property
+    def required_network(self) -> Network | None:
+        return self.pool.network if self.pool and not self.cpu and self.nodes > 1 else None
+
+    @property
     def requires_efa(self) -> bool:
-        return bool(self.pool and self.pool.settings.efa and not self.cpu and self.nodes > 1)
+        return self.required_network == "efa"
 
     @property
     def on_some_gpus(self) -> bool:
@@ -70,10 +75,12 @@ class Request:
 
     def selftest_arguments(self, on_cluster: bool = False) -> list[str]:
         floor = self.pool.settings.min_bandwidth if self.pool and not self.cpu else None
+        adapters = self.pool.adapters if self.pool and self.required_network else None
         return [
             f"--deadline={self.settings.deadline}",
             *(["--cpu"] if self.cpu else []),
-            *(["--efa"] if self.requires_efa else []),
+            *([f"--network={self.required_network}"] if self.required_network else []),
+            *([f"--adapters={adapters}"] if adapters else []),
             *([f"--min-busbw={floor}"] if floor else []),
             *(["--keep-network"] if on_cluster else []),
             *(f"--package={name}" for name in self.packages),

@@ -58,6 +58,7 @@ def record_run(
         aimed_at_driver=request.driver,
         job_settings=request.pool.job_settings if request.pool and launcher not in LOCAL_LAUNCHERS else None,
         required_efa=request.requires_efa,
+        required_verbs=None if request.required_network == "efa" else request.required_network,
         user_checks=user_checks_of(request.settings),
         result=result and result.without_user_text(),
         failure=_failure(observation, result),

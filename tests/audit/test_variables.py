@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.libraries import library
-from tests.support.training_images import LIB, nccl_wheel, torch_wheels
+from tests.support.training_images import LIB, nccl_wheel, torch_wheels, verbs
 
 ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
 
@@ -74,9 +74,8 @@ def test_nccl_reads_its_files_after_the_environment(audit):
 
 
 def test_a_network_that_is_there(audit):
-    verbs = {f"{LIB}/libibverbs.so.1": library("libibverbs.so.1")}
-    assert audit(verbs, env={"NCCL_NET": "IB"}).is_clean
-    assert "no network" in audit(verbs, env={"NCCL_NET": "IB", "NCCL_IB_DISABLE": "1"}).errors["bad-variable"]
+    assert audit(verbs(), env={"NCCL_NET": "IB"}).is_clean
+    assert "no network" in audit(verbs(), env={"NCCL_NET": "IB", "NCCL_IB_DISABLE": "1"}).errors["bad-variable"]
     plugin = {f"{LIB}/libnccl-net.so": library("libnccl-net.so", defines=["ncclNetPlugin_v10"])}
     assert audit(plugin, env={"NCCL_NET": "Libfabric"}).is_clean
     assert "keeps NCCL off EFA" in audit(plugin, env={"NCCL_NET": "Socket"}, efa=True).errors["efa-fallback"]

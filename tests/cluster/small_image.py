@@ -58,7 +58,7 @@ def small_image(system, folder):
         tar_file(f"{_SITE}/stand_in.pth", b"import stand_in\n"),
         tar_file("/opt/venv/bin/torchrun", _TORCHRUN.encode(), 0o755),
     ]
-    layers = [write_layer(store, chain(_needed_files(system), files, [END_OF_ARCHIVE]), level=1)]
+    layers = [write_layer(store, chain(_needed_files(system), files, [END_OF_ARCHIVE]))]
     config = ImageConfig(architecture=system.config.architecture).with_env(
         {"PATH": "/opt/venv/bin:/usr/bin:/usr/sbin", "LANG": "C.UTF-8"}
     )

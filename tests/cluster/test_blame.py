@@ -48,7 +48,7 @@ def pods_end(job, state=None, job_status=None, events="", **status):
 @pytest.mark.parametrize("launcher", ["enroot", "kubernetes"])
 def test_an_efa_pool_is_tested_on_two_nodes_and_dated_by_the_run(cli, emit, launcher):
     job = emit(launcher)
-    assert "--efa" in next(Path("out").glob("job.[sy]*")).read_text()
+    assert "--network=efa" in next(Path("out").glob("job.[sy]*")).read_text()
     slurm_ends(job, STARTED, 0, PASS)
     pods_end(job)
     evidence = cli("test", "--collect", "out", "--json").json["runs"][0]["evidence"]

@@ -184,6 +184,7 @@ def test_the_api_server_accepts_an_efa_job_with_every_setting(cli, kubectl, writ
         "annotations": {"karpenter.sh/do-not-disrupt": "true"},
         "runtime_class": "nvidia",
         "priority_class": "high",
+        "env": {"FI_EFA_USE_HUGE_PAGE": "1"},
     }
     write_pool(instance="p5.48xlarge", gpu="H100", gpus=8, efa=True, launcher="kubernetes", kubernetes=settings)
     options = ("--pool", "p", "--nodes", 2, "--driver", "580.95.05", "--allow-unvalidated")

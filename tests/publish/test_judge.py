@@ -659,3 +659,26 @@ def test_each_tag_says_why_it_is_not_earned():
 
 def test_only_a_rollback_has_a_note():
     assert judged([]).rollback_note is None and judged([], checks_as_of=START).rollback_note.endswith("on 2026-01-01")
+
+
+NETWORKS = {"efa": {"required_efa": True}, **{name: {"required_verbs": name} for name in ("infiniband", "roce")}}
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+@pytest.mark.parametrize("used", [*NETWORKS, None])
+def test_only_a_run_on_the_same_network_validates_a_pool_or_clears_a_failure(network, used):
+    failure, is_same = failed(0, **ENROOT, nodes=2, **NETWORKS[network]), used == network
+    run = passed(1, **ENROOT, nodes=2, after=[failure], **NETWORKS.get(used, {}))
+    assert states(on(CLUSTER | {"network": network}, run)) == ["tested" if is_same else "untested"]
+    standing = on(CLUSTER | {"network": used}, failure, run)
+    assert states(standing) == ["tested" if is_same else "failed"]
+    assert all("--pool POOL" in remedy.command for remedy in standing.remedies)
+
+
+def test_a_pool_that_settles_for_one_node_asks_nothing_of_its_network():
+    assert states(on(CLUSTER | {"network": "roce", "require": "multi-gpu"}, passed(0, **ENROOT))) == ["tested"]
+
+
+def test_a_pool_that_the_block_leaves_out_is_not_served_whatever_passed_there():
+    policy = replace(policy_with({"p": ONE, "twin": ONE}), excluded_pools=frozenset(["twin"]))
+    assert states(judged([passed(0)], policy)) == ["tested", "cannot-serve"]

@@ -1,4 +1,4 @@
-"""Decisions that are functions of plain data: NCCL's log, error texts, losses and sampler output."""
+"""Decisions that are functions of plain data: error texts, losses and sampler output."""
 
 import itertools
 from types import SimpleNamespace
@@ -9,59 +9,10 @@ from torch.torch_version import TorchVersion
 from torch.utils.data import DistributedSampler
 
 from gpu_selftest.checks import fsdp, sampler, throughput
-from gpu_selftest.checks.collectives import require_efa
 from gpu_selftest.checks.eval import DISTINCT_SAMPLES, held_out, train_alike
 from gpu_selftest.diagnose import diagnose
-from gpu_selftest.nvidia.nccl import Transport
 from gpu_selftest.reference.model import build_model
-from gpu_selftest.result import RankInfo
 from gpu_selftest.rules import Failure, Rule
-
-# Written from the format strings of NCCL and aws-ofi-nccl.
-EFA_LOG = """
-n1:7:7 [0] NCCL INFO NET/OFI Selected provider is efa, fabric is efa-direct (found 32 nics)
-n1:7:7 [0] NCCL INFO Using network Libfabric
-n1:7:9 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] via P2P/CUMEM
-n1:7:9 [0] NCCL INFO Channel 00/0 : 15[7] -> 0[0] [receive] via NET/Libfabric/0/GDRDMA
-"""
-OLD_EFA_LOG = """
-n1:7:7 [0] NCCL INFO NET/OFI Selected Provider is efa (found 4 nics)
-n1:7:7 [0] NCCL INFO Using network AWS Libfabric
-n1:7:9 [0] NCCL INFO Channel 00/0 : 0[0] -> 8[0] [send] via NET/AWS Libfabric/0/GDRDMA
-"""
-SOCKET_LOG = """
-n1:7:7 [0] NCCL INFO NET/Plugin: Loaded net plugin Libfabric (v10)
-n1:7:7 [0] NCCL INFO Using network Socket
-n1:7:9 [0] NCCL INFO Channel 00 : 0[0] -> 1[1] via SHM/direct/direct
-n1:7:9 [0] NCCL INFO Channel 00/0 : 3[1] -> 0[0] [receive] via NET/Socket/0
-"""
-
-
-def on_machines(*machines):
-    return [RankInfo(rank, "host", machine, None, None) for rank, machine in enumerate(machines)]
-
-
-@pytest.mark.parametrize(
-    ("log", "transport", "is_efa"),
-    [
-        (EFA_LOG, "NET/Libfabric (efa), P2P", True),
-        (OLD_EFA_LOG, "NET/AWS Libfabric (efa)", True),
-        (EFA_LOG.replace("is efa,", "is tcp,"), "NET/Libfabric (tcp), P2P", False),
-        (EFA_LOG.replace("Libfabric", "Socket"), "NET/Socket, P2P", False),
-        (SOCKET_LOG, "NET/Socket, SHM", False),
-        ("", "unknown", False),
-    ],
-)
-def test_the_transport_comes_from_nccls_log(log, transport, is_efa):
-    assert (str(Transport.from_log(log)), Transport.from_log(log).is_efa) == (transport, is_efa)
-
-
-def test_sockets_fail_an_efa_pool_only_across_nodes():
-    require_efa(Transport.from_log(EFA_LOG), on_machines("a", "b"))
-    require_efa(Transport.from_log(SOCKET_LOG), on_machines("a", "a"))
-    with pytest.raises(Failure, match="NCCL uses Socket") as raised:
-        require_efa(Transport.from_log(SOCKET_LOG), on_machines("a", "b"))
-    assert raised.value.rule is Rule.EFA_FALLBACK
 
 
 @pytest.mark.parametrize(
@@ -77,6 +28,7 @@ def test_sockets_fail_an_efa_pool_only_across_nodes():
         ("NCCL WARN Cuda failure 101 'invalid device ordinal'", "gpu-binding"),
         ("NCCL WARN Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory", "memlock"),
         ("NCCL WARN Error: network Libfabric not found.", "efa-fallback"),
+        ("NCCL WARN Error: network IB not found.", "ib-fallback"),
         ("CUDA out of memory. Tried to allocate 64.00 MiB.", "gpu-out-of-memory"),
         ("NCCL WARN Cuda failure 2 'out of memory'", "gpu-out-of-memory"),
         ("Expected 'True' or 'False' at index 2 in ConfigTokenizer but got 'true'", "bad-variable"),

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from gpu_selftest.launchers import Task, find_task, first_host
+from gpu_selftest.launchers import Task, find_task, host_names
 from gpu_selftest.options import UsageError
 from tests.selftest.harness import MODULE, MPIRUN, Started, only, pod, selftest, wait_until
 from tests.support.registry import free_port
@@ -92,13 +92,16 @@ def test_a_health_probe_does_not_disturb_the_meeting():
         ({}, Task("self")),
         (TORCHRUN, Task("torchrun", 5, 8, 1, "head", 1234)),
         ({**SRUN, **TORCHRUN}, Task("torchrun", 5, 8, 1, "head", 1234)),
-        ({**SRUN, **MASTER}, Task("srun", 9, 16, 1, "head", 1234)),
-        ({**SRUN, "MASTER_PORT": "1234"}, Task("srun", 9, 16, 1, "gpu-07", 1234)),
-        ({**SRUN, **MASTER, "PMI_RANK": "9", "PMI_SIZE": "16"}, Task("srun", 9, 16, 1, "head", 1234)),
+        ({**SRUN, **MASTER}, Task("srun", 9, 16, 1, "head", 1234, ("gpu-07", "gpu-08"))),
+        ({**SRUN, "MASTER_PORT": "1234"}, Task("srun", 9, 16, 1, "gpu-07", 1234, ("gpu-07", "gpu-08"))),
+        (
+            {**SRUN, **MASTER, "PMI_RANK": "9", "PMI_SIZE": "16"},
+            Task("srun", 9, 16, 1, "head", 1234, ("gpu-07", "gpu-08")),
+        ),
         # enroot's Slurm hook adds torchrun's variables.
         (
             {**SRUN, **MASTER, "RANK": "9", "LOCAL_RANK": "1", "WORLD_SIZE": "16"},
-            Task("srun", 9, 16, 1, "head", 1234),
+            Task("srun", 9, 16, 1, "head", 1234, ("gpu-07", "gpu-08")),
         ),
         ({**SRUN, **OPEN_MPI, **MASTER}, Task("mpirun", 3, 4, 1, "head", 1234)),
         ({**SRUN, **HYDRA, **MASTER}, Task("mpirun", 3, 4, 1, "head", 1234)),
@@ -135,8 +138,13 @@ def test_variables_that_make_no_sense(env, nodes, complaint):
 
 
 @pytest.mark.parametrize(
-    ("node_list", "host"),
-    [("a,b", "a"), ("gpu-[07-09,12],login", "gpu-07"), ("r[1,3]n[02-04]-ib", "r1n02-ib"), ("a,b[1-2]", "a")],
+    ("node_list", "hosts"),
+    [
+        ("", ""),
+        ("a,b[9-10]", "a b9 b10"),
+        ("gpu-[08-10,12],login", "gpu-08 gpu-09 gpu-10 gpu-12 login"),
+        ("r[1,3]n[02-03]-ib", "r1n02-ib r1n03-ib r3n02-ib r3n03-ib"),
+    ],
 )
-def test_the_first_host_of_a_slurm_list(node_list, host):
-    assert first_host(node_list) == host
+def test_the_hosts_of_a_slurm_list(node_list, hosts):
+    assert host_names(node_list) == hosts.split()

@@ -12,6 +12,7 @@ from uv import find_uv_bin
 from builder.engine.protocol import Invocation
 from builder.loader.contents import elf_of, read_contents, text_of
 from builder.matrix.config import ImageSection
+from tests.cluster.test_efa import make_installer
 from tests.stack.helpers import SITE, pack_sdist, shell
 from tests.stack.installed_files import files_from_uv, files_of_image
 from tests.support.projects import CELL, Project
@@ -150,3 +151,20 @@ def test_a_cuda_extension_gets_the_pools_architectures(cli, team, engine):
     assert "has no kernels for T4 (sm_75), only sm_86 sm_90" in " ".join(elsewhere.split())
     script = "pip check; python -c 'import torch, twice; print(twice.gpus())'"
     assert shell(engine, team.image(), script) == ["No broken requirements found.", "0"]
+
+
+def test_the_verbs_library_loads_its_provider_and_libcudart_opens(cli, team, engine):
+    fast = {"gpu": "H100", "gpus": 8, "driver": "580.95.05", "launcher": "enroot"}
+    pools = {network: fast | {"network": network} for network in ("efa", "infiniband")}
+    shipped = {"packages": ["torchvision"], "efa": "1.50.0", "efa_installer": make_installer(team.folder)}
+    team.write(shipped, pools=pools)
+    cli("build")
+    assert errors_of_audit(cli) == []
+    program = Path(__file__).with_name("programs") / "open_network_libraries.py"
+    without_provider = "rm /etc/libibverbs.d/mlx5.driver; python /program.py"
+    invocation = Invocation(["sh", "-ec", f"python /program.py; {without_provider}"], files={"/program.py": program})
+    ending = engine.run(team.image(), invocation)
+    assert ending.exit_code == 0, ending.stderr
+    seen, without = map(json.loads, ending.stdout.splitlines())
+    assert seen == {"adapters": ["mlx5_0"], "runtimes": [f"{SITE}/nvidia/cu13/lib/libcudart.so.13"], "cuda": "13.0"}
+    assert without["adapters"] == []

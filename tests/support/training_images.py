@@ -157,3 +157,14 @@ def torch_wheels(version="2.6.0", cuda="12.4", containers=(KERNELS,), ptx_isa="8
         **nccl_wheel(),
         **wheel("torch", version, torch),
     }
+
+
+def verbs(provider_interface=34):
+    """The layout of Debian's libibverbs1 and ibverbs-providers."""
+    core = library("libibverbs.so.1", defines=["verbs_register_driver"], version="IBVERBS_PRIVATE_34")
+    return {
+        f"{LIB}/libibverbs.so.1": core,
+        f"{LIB}/libmlx5.so.1": library("libmlx5.so.1", imports=["verbs_register_driver"], needs=[core]),
+        f"{LIB}/libibverbs/libmlx5-rdmav{provider_interface}.so": Symlink("../libmlx5.so.1"),
+        "/etc/libibverbs.d/mlx5.driver": "driver mlx5\n",
+    }

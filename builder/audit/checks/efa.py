@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from builder.audit.nccl import nccl_settings, net_plugins, plugin_problem
 from builder.audit.simulation import Simulation
 from builder.rules.findings import Finding, Severity, finding
-
-_FALSE = ("0", "false", "no", "off")
+from builder.rules.spellings import is_switched_off
 
 
 def check_efa(job: Simulation) -> Iterator[Finding]:
@@ -19,6 +18,6 @@ def check_efa(job: Simulation) -> Iterator[Finding]:
         yield finding("efa-fallback", f"{network} keeps NCCL off EFA.", severity=severity, fix="Unset NCCL_NET.")
     elif problem := plugin_problem(job):
         yield finding("efa-fallback", f"NCCL falls back to sockets: {problem}.", severity=severity)
-    if job.inventory.env.get("FI_EFA_USE_HUGE_PAGE", "").lower() not in _FALSE:
+    if not is_switched_off(job.inventory.env.get("FI_EFA_USE_HUGE_PAGE", "")):
         message = "FI_EFA_USE_HUGE_PAGE is not 0, so on EFA, starting DataLoader workers can fail with ENOMEM."
         yield finding("efa-fork-enomem", message, severity=severity)

@@ -5,9 +5,9 @@ The rules are those of its graph/tuning.cc and plugin/net.cc.
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from builder.audit.checks.verbs import verbs_problem
 from builder.audit.nccl import NcclSetting, nccl_settings, plugin_problem
 from builder.audit.simulation import Simulation
-from builder.loader.process import Library
 from builder.rules.findings import Finding, finding
 from builder.rules.versions import is_older
 
@@ -51,8 +51,8 @@ def _check_network(job: Simulation, network: NcclSetting, settings: Mapping[str,
         yield finding("bad-variable", message, fix="Unset NCCL_NET, or install the plugin of that name.")
     elif (disabled := settings.get("NCCL_IB_DISABLE")) and disabled.value == "1":
         yield finding("bad-variable", f"With {network} and {disabled}, NCCL has no network and does not start.")
-    elif not isinstance(job.process.search("libibverbs.so.1", job.libnccl), Library):
-        message = f"With {network}, NCCL does not start, since the loader does not find libibverbs.so.1."
+    elif problem := verbs_problem(job):
+        message = f"With {network}, NCCL does not start, since {problem}."
         yield finding("bad-variable", message, fix="Unset NCCL_NET, or install libibverbs1 and ibverbs-providers.")
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gpu_selftest.catalogue import BY_NAME
 from gpu_selftest.launchers import find_task
-from gpu_selftest.options import Options, UsageError
+from gpu_selftest.options import NETWORK_NAMES, Options, UsageError
 from gpu_selftest.report import print_result, progress
 from gpu_selftest.result import Result
 from gpu_selftest.supervisor.task import run_task
@@ -21,13 +21,16 @@ from gpu_selftest.supervisor.task import run_task
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
+    if args.adapters and not args.network:
+        parser.error("--adapters needs --network")
     options = Options(
         cpu=args.cpu,
         deadline=args.deadline,
         checks=args.only or list(BY_NAME),
         expect_nccl=args.expect_nccl,
         min_busbw=args.min_busbw,
-        efa=args.efa,
+        network=args.network,
+        adapters=args.adapters,
         imports=args.imports,
         commands=args.commands,
         packages=args.packages,
@@ -59,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="gpu-selftest",
         description="Test that this image can train on these GPUs. Run it alone, or under torchrun, "
         "srun, mpirun or a Kubernetes Indexed Job.",
-        epilog="Exit status: 0 passed, 1 failed, 2 wrong call, 3 a GPU is busy or sick.",
+        epilog="Exit status: 0 passed, 1 failed, 2 wrong call, 3 a node is at fault.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -80,7 +83,9 @@ def _parser() -> argparse.ArgumentParser:
         help="the NCCL that must be loaded (default: $BUILD_IMAGES_NCCL_VERSION)",
     )
     add("--min-busbw", type=_positive, metavar="GB_PER_S", help="lowest all-reduce bus bandwidth that passes")
-    add("--efa", action="store_true", help="traffic between nodes must use EFA")
+    add("--network", choices=list(NETWORK_NAMES), help="traffic between nodes must use this network")
+    add("--efa", dest="network", action="store_const", const="efa", help="the same as --network efa")
+    add("--adapters", type=_count, metavar="N", help="NCCL must find this many adapters of that network in each node")
     add("--keep-network", action="store_true", help="use the image's network settings even on one machine")
     add("--package", dest="packages", action="append", default=[], metavar="NAME", help="import its modules")
     add("--skip-import", dest="skip_imports", action="append", default=[], metavar="NAME", help="of --package")

@@ -23,6 +23,7 @@ _SIGNATURES = {
     ),
     Rule.MEMLOCK: r"ibv_(reg_mr|create_cq|create_qp)\w* failed|Failure to post internal receive buffers",
     Rule.EFA_FORK_ENOMEM: r"os\.fork\(\)[\s\S]*\[Errno 12\]",
+    Rule.IB_FALLBACK: r"network IB not found",
     Rule.EFA_FALLBACK: r"network (AWS )?Libfabric not found|Failed to initialize any NET plugin",
     Rule.GPU_OUT_OF_MEMORY: r"CUDA (error: )?out of memory|Cuda failure (2 )?'out of memory'|_ALLOC_FAILED",
     Rule.GPU_FAULT: r"uncorrectable (ECC|NVLink) error",

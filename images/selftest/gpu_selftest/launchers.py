@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import zlib
 from collections.abc import Mapping
@@ -27,6 +28,8 @@ class Task:
     # Where task 0 is.
     host: str = LOOPBACK
     port: int = DEFAULT_PORT
+    # These are the names of the job's nodes, where the launcher gives them.
+    nodes: tuple[str, ...] = ()
 
 
 def find_task(env: Mapping[str, str], nodes: int | None) -> Task:
@@ -48,9 +51,19 @@ def find_task(env: Mapping[str, str], nodes: int | None) -> Task:
     return Task("self")
 
 
-def first_host(node_list: str) -> str:
-    """The first name of a Slurm host list, such as `gpu-[07-09,12],login`. An image has no scontrol."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
+def host_names(node_list: str) -> list[str]:
+    """The names in a Slurm host list, such as `gpu-[07-09,12],login`. An image has no scontrol."""
+    names = []
+    for entry in re.findall(r"(?:\[[^\]]*\]|[^,])+", node_list):
+        parts = re.split(r"\[([\d,-]+)\]", entry)
+        choices = (_numbers_in(part) if index % 2 else [part] for index, part in enumerate(parts))
+        names += ["".join(words) for words in itertools.product(*choices)]
+    return names
+
+
+def _numbers_in(ranges: str) -> list[str]:
+    spans = re.findall(r"(\d+)(?:-(\d+))?", ranges)
+    return [str(n).zfill(len(first)) for first, last in spans for n in range(int(first), int(last or first) + 1)]
 
 
 def _torchrun(env: Mapping[str, str]) -> Task:
@@ -80,7 +93,7 @@ def _srun(env: Mapping[str, str]) -> Task:
         size,
         _number(env, "SLURM_LOCALID"),
         one_node=size == 1 or env.get("SLURM_STEP_NUM_NODES") == "1",
-        first_node=first_host(env.get("SLURM_STEP_NODELIST", "")),
+        nodes=tuple(host_names(env.get("SLURM_STEP_NODELIST", ""))),
         job=f"{env.get('SLURM_JOB_ID')}.{env['SLURM_STEP_ID']}",
     )
 
@@ -92,12 +105,12 @@ def _task(
     count: int,
     local_rank: int | None,
     one_node: bool,
-    first_node: str | None = None,
+    nodes: tuple[str, ...] = (),
     job: str | None = None,
 ) -> Task:
     if index >= count:
         raise UsageError(f"{launcher} gave this task the index {index}, but there are only {count}")
-    host = LOOPBACK if one_node else env.get("MASTER_ADDR") or first_node
+    host = LOOPBACK if one_node else env.get("MASTER_ADDR") or next(iter(nodes), None)
     if not host:
         raise UsageError(f"{launcher} spans several nodes: set MASTER_ADDR to the node of rank 0")
     # Jobs that share a node need different ports. These lie below the kernel's ephemeral range.
@@ -105,7 +118,7 @@ def _task(
     port = _number(env, "MASTER_PORT", default_port)
     if count > 1 and not 0 < port < 65536:
         raise UsageError(f"MASTER_PORT must be between 1 and 65535, not {port}")
-    return Task(launcher, index, count, local_rank, host, port)
+    return Task(launcher, index, count, local_rank, host, port, nodes)
 
 
 def _number(env: Mapping[str, str], name: str, default: int | None = None) -> int:

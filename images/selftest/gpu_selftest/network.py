@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import ipaddress
+import os
 import socket
 import struct
 
@@ -54,3 +55,8 @@ def interface_towards(address: str) -> str | None:
             if request[20:24] == source:
                 return name
     return None
+
+
+def node_name() -> str:
+    """A container's host name is not its node's, so whoever starts one passes that in."""
+    return os.environ.get("GPU_SELFTEST_NODE") or os.environ.get("SLURMD_NODENAME") or socket.gethostname()

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from gpu_selftest.result import Result, Run
 
 RESULT_PREFIX = "GPU-SELFTEST-RESULT "
+_MOST_NODES_NAMED = 6
 
 
 def progress(message: str) -> None:
@@ -29,6 +30,13 @@ def name_ranks(ranks: Iterable[int]) -> str:
             spans.append([rank, rank])
     text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
     return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
+
+
+def name_nodes(nodes: Iterable[str]) -> str:
+    """`gpu-7`, or `gpu-7, gpu-9`. A long list ends with a count."""
+    names = sorted(set(nodes))
+    rest = len(names) - _MOST_NODES_NAMED
+    return ", ".join(names[:_MOST_NODES_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def describe_exit(status: int) -> str:

@@ -21,6 +21,9 @@ class Rule(str, Enum):
     MEMLOCK = "memlock"
     NCCL_SKEW = "nccl-skew"
     EFA_FALLBACK = "efa-fallback"
+    IB_FALLBACK = "ib-fallback"
+    MISSING_ADAPTER = "missing-adapter"
+    SLOW_NODE = "slow-node"
     EFA_FORK_ENOMEM = "efa-fork-enomem"
     RANK_DESYNC_TIMEOUT = "rank-desync-timeout"
     FSDP_CHECKPOINT_HANG = "fsdp-checkpoint-hang"
@@ -48,7 +51,7 @@ class Rule(str, Enum):
 
 
 # A run that fails for one of these says nothing about the image.
-NODE_FAULTS = (Rule.GPU_BUSY, Rule.GPU_UNHEALTHY)
+NODE_FAULTS = (Rule.GPU_BUSY, Rule.GPU_UNHEALTHY, Rule.MISSING_ADAPTER, Rule.SLOW_NODE)
 
 
 class Failure(Exception):

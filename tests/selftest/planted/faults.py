@@ -227,3 +227,14 @@ def gpu_refuses():
             raise RuntimeError(os.environ["REFUSAL"])
 
     devices._require_arithmetic = use_gpu
+
+
+def slow_link():
+    """The last rank is late for each exchange with one partner, so its links are slow and no other is."""
+    import torch.distributed as dist
+
+    @_replace(dist, "batch_isend_irecv")
+    def _(exchange, operations):
+        if IS_LAST_RANK and operations[0].peer == operations[1].peer:
+            time.sleep(1.5)
+        return exchange(operations)

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import statistics
 import time
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from gpu_selftest.checks.exchange import require_correct_exchange
-from gpu_selftest.nvidia.nccl import Transport
+from gpu_selftest.checks.links import node_speeds, slow_nodes
+from gpu_selftest.network import node_name
+from gpu_selftest.nvidia.transport import Transport
+from gpu_selftest.options import NETWORK_NAMES
 from gpu_selftest.rank.context import Context
 from gpu_selftest.rank.software import observe_software
 from gpu_selftest.rank.world import World
-from gpu_selftest.result import Outcome, RankInfo, passed
+from gpu_selftest.report import name_nodes
+from gpu_selftest.result import Outcome, passed
 from gpu_selftest.rules import Failure, Rule
 
 # Large enough that the time is the link's, and not the latency of the call.
@@ -72,20 +78,36 @@ def run(context: Context) -> Outcome:
     if bandwidth is None:
         detail = f"values correct over {links}; ranks that share a GPU have no bandwidth"
         return passed(detail, busbw_gb_per_s=None, transport=links)
-    data = {"busbw_gb_per_s": round(bandwidth, 3), "transport": links}
-    if options.efa and transport:
-        require_efa(transport, context.peers, **data)
-    speed = f"{bandwidth:.2f} GB/s bus bandwidth over {links}"
-    if options.min_busbw and bandwidth < options.min_busbw:
-        raise Failure(Rule.LOW_BANDWIDTH, f"{speed}, below the floor of {options.min_busbw:g}", **data)
-    return passed(f"values correct; {speed}", **data)
+    speeds = node_speeds(world, world.gather("node", node_name()))
+    try:
+        if options.network and transport and len({peer.machine for peer in context.peers}) > 1:
+            require_network(transport, options.network, options.adapters)
+        detail = require_speed(f"bus bandwidth over {links}", bandwidth, options.min_busbw, speeds)
+    except Failure as failure:
+        failure.data.update(busbw_gb_per_s=round(bandwidth, 3), transport=links)
+        raise
+    slow = {"slow_nodes": names} if (names := slow_nodes(speeds)) else {}
+    return passed(f"values correct; {detail}", busbw_gb_per_s=round(bandwidth, 3), transport=links, **slow)
 
 
-def require_efa(transport: Transport, peers: list[RankInfo], **data: object) -> None:
-    if len({peer.machine for peer in peers}) > 1 and not transport.is_efa:
-        network = f"{transport.network or 'a network that its log does not name'}"
-        detail = f"between nodes NCCL uses {network} (libfabric provider: {transport.provider or 'none'})"
-        raise Failure(Rule.EFA_FALLBACK, detail, **data)
+def require_network(transport: Transport, network: str, adapters: int | None) -> None:
+    if not transport.uses(network):
+        raise transport.fallback(network)
+    if adapters and (found := transport.adapters[network]) < adapters:
+        detail = f"NCCL finds {found} of the {adapters} {NETWORK_NAMES[network]} adapters that each node should have"
+        raise Failure(Rule.MISSING_ADAPTER, detail)
+
+
+def require_speed(what: str, bandwidth: float, floor: float | None, speeds: Mapping[str, float]) -> str:
+    """Returns the speed in words. A slow node is always named, and fails the run only where there is a floor."""
+    is_too_low = floor is not None and bandwidth < floor
+    detail = f"{bandwidth:.2f} GB/s {what}" + (f", below the floor of {floor:g}" if is_too_low else "")
+    if slow := slow_nodes(speeds):
+        best, usual = max(speeds[node] for node in slow), statistics.median(speeds.values())
+        detail += f"; slow: {name_nodes(slow)}, with at most {best:.3g} GB/s to a neighbour where {usual:.3g} is usual"
+    if is_too_low:
+        raise Failure(Rule.SLOW_NODE if slow else Rule.LOW_BANDWIDTH, detail)
+    return detail
 
 
 def _bus_bandwidth(world: World) -> float:

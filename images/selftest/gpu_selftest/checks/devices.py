@@ -9,6 +9,7 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from gpu_selftest.options import NETWORK_NAMES
 from gpu_selftest.rank.context import Context
 from gpu_selftest.report import name_ranks
 from gpu_selftest.result import Outcome, RankInfo, passed
@@ -17,7 +18,7 @@ from gpu_selftest.rules import Failure, Rule
 _MIB = 1 << 20
 # A container's default of 64 MiB is too small for NCCL, but enough for a run on the CPU.
 _LEAST_SHM_MIB = {"cuda": 128, "cpu": 8}
-_LEAST_EFA_MEMLOCK_MIB = 1024
+_LEAST_NETWORK_MEMLOCK_MIB = 1024
 _CAP_IPC_LOCK = 14
 _ALLOCATION_MIB = 64
 _MATRIX_SIZE = 256
@@ -74,9 +75,9 @@ def _require_limits(limits: Limits, context: Context) -> None:
     if limits.shm_free_mib < _LEAST_SHM_MIB[device]:
         detail = f"/dev/shm has {limits.shm_free_mib} MiB to write to, and needs {_LEAST_SHM_MIB[device]}"
         raise Failure(Rule.SHM_TOO_SMALL, detail, **asdict(limits))
-    uses_efa = context.options.efa and device == "cuda"
-    if uses_efa and limits.memlock_mib is not None and limits.memlock_mib < _LEAST_EFA_MEMLOCK_MIB:
-        detail = f"locked memory is limited to {limits.memlock_mib} MiB, too little for EFA's buffers"
+    network = context.options.network if device == "cuda" else None
+    if network and limits.memlock_mib is not None and limits.memlock_mib < _LEAST_NETWORK_MEMLOCK_MIB:
+        detail = f"locked memory is limited to {limits.memlock_mib} MiB, too little for {NETWORK_NAMES[network]}"
         raise Failure(Rule.MEMLOCK, detail, **asdict(limits))
 
 

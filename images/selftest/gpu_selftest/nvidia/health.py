@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
-import socket
 from dataclasses import dataclass
 
+from gpu_selftest.network import node_name
 from gpu_selftest.rules import Failure, Rule
 
 # Two ranks need this much for their CUDA contexts, NCCL's buffers and the largest message.
@@ -49,8 +48,3 @@ def node_fault(uuid: str, health: Health, symptom: Rule | None = None) -> Failur
 
 def refusal(uuid: str) -> Failure:
     return Failure(Rule.GPU_BUSY, f"{uuid} of node {node_name()} is in an exclusive compute mode, and was not free")
-
-
-def node_name() -> str:
-    """A container's host name is not its node's, so whoever starts one passes that in."""
-    return os.environ.get("GPU_SELFTEST_NODE") or os.environ.get("SLURMD_NODENAME") or socket.gethostname()

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gpu_selftest.nvidia.health import Health, node_name
+from gpu_selftest.network import node_name
+from gpu_selftest.nvidia.health import Health
 from gpu_selftest.rules import Failure, Rule
 
 _MIB = 1 << 20

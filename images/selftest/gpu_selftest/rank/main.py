@@ -20,12 +20,13 @@ from gpu_selftest.catalogue import BY_NAME, Check
 from gpu_selftest.channel import Channel
 from gpu_selftest.diagnose import describe, diagnose
 from gpu_selftest.nvidia import nccl
+from gpu_selftest.nvidia.transport import Transport
 from gpu_selftest.options import Options
 from gpu_selftest.rank.assignment import Assignment
 from gpu_selftest.rank.context import Context
 from gpu_selftest.rank.software import observe_software
 from gpu_selftest.result import RankInfo, failed, passed
-from gpu_selftest.rules import Failure
+from gpu_selftest.rules import Failure, Rule
 
 _LONGEST_TRACEBACK = 6000
 
@@ -75,6 +76,9 @@ def _answer(check: Check, context: Context) -> dict[str, Any]:
         trace = "\n".join([traceback.format_exc(), *nccl.warnings(context.nccl_log())])
         trace = trace.replace(assignment.scratch, "$TMPDIR")  # So that ranks' tracebacks merge.
         failure = Failure(diagnose(trace, check.default_rule), describe(error))
+        if failure.rule in (Rule.EFA_FALLBACK, Rule.IB_FALLBACK) and context.options.network:
+            # Newer releases do not say which network they failed to start, and none says why in a warning.
+            failure = Transport.from_log(context.nccl_log()).fallback(context.options.network)
         # gloo raises plain RuntimeErrors, which name its source files.
         lost_group = context.group_failed_to_start or bool(re.search(r"NCCL (error|comm)|gloo/", str(error)))
     outcome = failed(context.node_fault(failure.rule) or failure)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import queue
 import shutil
-import socket
 import tempfile
 import threading
 import time
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from gpu_selftest import network
 from gpu_selftest.channel import Channel, Message
 from gpu_selftest.launchers import Task
 from gpu_selftest.options import Options
@@ -70,7 +70,7 @@ class Agent:
     def _handle(self, message: Message) -> None:
         kind = message["kind"]
         if kind == "signal":
-            who = f"task {self._task.index} on {socket.gethostname()}"
+            who = f"task {self._task.index} on {network.node_name()}"
             self._abort = Failure(Rule.RANK_CRASHED, f"{who} got {message['name']}")
         elif kind == "start":
             self._start(message)
@@ -109,7 +109,7 @@ class Agent:
         except Failure as failure:
             self._abort = failure
         except OSError as error:
-            self._abort = Failure(Rule.RANK_CRASHED, f"{socket.gethostname()} cannot start a rank: {error}")
+            self._abort = Failure(Rule.RANK_CRASHED, f"{network.node_name()} cannot start a rank: {error}")
 
     def _stacks(self) -> dict[int, str]:
         for rank in self._ranks:

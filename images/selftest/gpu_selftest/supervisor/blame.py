@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from gpu_selftest.channel import Message
 from gpu_selftest.diagnose import is_echo
-from gpu_selftest.report import name_ranks
+from gpu_selftest.report import name_nodes, name_ranks
 from gpu_selftest.result import Outcome, failed
 from gpu_selftest.rules import NODE_FAULTS, Failure, Rule
 
@@ -48,8 +48,7 @@ class Round:
         return any(reply.get("lost_group") for reply in self.replies.values())
 
     def describe(self, ranks: list[int]) -> str:
-        hosts = sorted({self.hosts[rank] for rank in ranks})
-        return f"{name_ranks(ranks)} on {hosts[0] if len(hosts) == 1 else f'{len(hosts)} hosts'}"
+        return f"{name_ranks(ranks)} on {name_nodes(self.hosts[rank] for rank in ranks)}"
 
 
 def judge(answers: Round, limit: str) -> Outcome:

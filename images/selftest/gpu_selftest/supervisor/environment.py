@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import socket
 
 from gpu_selftest import network
 from gpu_selftest.rank.assignment import Assignment
@@ -24,7 +23,7 @@ def scratch_parent() -> str:
     ]
     if not writable:
         tried = ", ".join(filter(None, candidates))
-        raise Failure(Rule.NONROOT, f"uid {os.getuid()} on {socket.gethostname()} can write none of {tried}")
+        raise Failure(Rule.NONROOT, f"uid {os.getuid()} on {network.node_name()} can write none of {tried}")
     return min(writable, key=lambda folder: bool(os.statvfs(folder).f_flag & os.ST_NOEXEC))
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from gpu_selftest import network
 from gpu_selftest.channel import Channel
 from gpu_selftest.launchers import Task
-from gpu_selftest.report import name_ranks, progress
+from gpu_selftest.report import name_nodes, name_ranks, progress
 from gpu_selftest.rules import Failure, Rule
 
 if TYPE_CHECKING:
@@ -47,8 +47,7 @@ def host(task: Task, deadline: float) -> list[Member]:
                     members[member.index] = member
     except socket.timeout:  # noqa: UP041 (not yet TimeoutError in Python 3.9)
         missing = sorted(set(range(1, task.count)) - members.keys())
-        who = f"node {name_ranks(missing)}" if task.local_rank is None else name_ranks(missing)
-        raise Failure(Rule.RANK_DESYNC_TIMEOUT, f"{who} never reached rank 0", missing=missing) from None
+        raise Failure(Rule.RANK_DESYNC_TIMEOUT, _name_absent(task, missing, members), missing=missing) from None
     except (OSError, RuntimeError) as error:
         raise Failure(Rule.PORT_IN_USE, f"rank 0 cannot listen on port {task.port}: {error}") from None
     return [members[index] for index in sorted(members)]
@@ -63,13 +62,23 @@ def join(task: Task, ranks: int, deadline: float) -> Channel:
         # Task 0 may start later, and a pod's name does not resolve before the pod runs.
         except (OSError, RuntimeError) as error:
             if time.monotonic() + _RETRY_SECONDS >= deadline:
-                detail = f"task {task.index} cannot reach rank 0 at {task.host}:{task.port}: {error}"
+                who = f"task {task.index} on {network.node_name()}"
+                detail = f"{who} cannot reach rank 0 at {task.host}:{task.port}: {error}"
                 raise Failure(Rule.RANK_DESYNC_TIMEOUT, detail, missing=[0]) from None
             time.sleep(_RETRY_SECONDS)
     connection.settimeout(None)
     channel = Channel(connection)
-    channel.send("hello", index=task.index, count=task.count, host=socket.gethostname(), ranks=ranks)
+    channel.send("hello", index=task.index, count=task.count, host=network.node_name(), ranks=ranks)
     return channel
+
+
+def _name_absent(task: Task, missing: list[int], members: dict[int, Member]) -> str:
+    """Only Slurm says which nodes a job has. Elsewhere, those that did come are named."""
+    who = f"node {name_ranks(missing)}" if task.local_rank is None else name_ranks(missing)
+    heard = {network.node_name(), *(member.host for member in members.values())}
+    if heard < set(task.nodes):
+        return f"{who} never reached rank 0; nothing came from {name_nodes(set(task.nodes) - heard)}"
+    return f"{who} never reached rank 0; the others are on {name_nodes(heard)}"
 
 
 def _listen(task: Task, deadline: float) -> socket.socket:

@@ -13,6 +13,7 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
+from gpu_selftest import network
 from gpu_selftest.catalogue import BY_NAME
 from gpu_selftest.channel import Channel
 from gpu_selftest.options import Options
@@ -36,7 +37,7 @@ def count_gpus(deadline: float) -> int:
     try:
         answer = subprocess.run(command, capture_output=True, text=True, timeout=seconds, check=False)
     except subprocess.TimeoutExpired:
-        detail = f"cuInit on {socket.gethostname()} did not return within {seconds:.0f} s"
+        detail = f"cuInit on {network.node_name()} did not return within {seconds:.0f} s"
         raise Failure(Rule.GPU_FAULT, detail) from None
     return int(answer.stdout.split()[-1]) if answer.returncode == 0 else 0
 

@@ -53,7 +53,7 @@ def run_task(task: Task, options: Options, publish: Callable[[Result], None]) ->
     _on_signal(agent.interrupt)
     serving = threading.Thread(target=agent.serve, args=(deadline + _REPORT_SECONDS,))
     serving.start()
-    team = Team([meeting.Member(0, Channel(ours), socket.gethostname(), ranks), *followers])
+    team = Team([meeting.Member(0, Channel(ours), network.node_name(), ranks), *followers])
     status = 1
     try:
         runs = Coordinator(team, options.checks, deadline).run(device)
@@ -86,4 +86,4 @@ def _on_signal(handler: Callable[[str], None]) -> None:
 
 
 def _give_up(signal_name: str) -> None:
-    raise Failure(Rule.RANK_CRASHED, f"{socket.gethostname()} got {signal_name} before the ranks started")
+    raise Failure(Rule.RANK_CRASHED, f"{network.node_name()} got {signal_name} before the ranks started")
