@@ -20,7 +20,7 @@ from builder.oci.image import copy_image, find_image
 from builder.oci.registry.repository import Repository
 from tests.support.registry import running_registry
 
-FIRST_COMMAND = ("python", "-c", "import torch")
+FIRST_COMMAND = ("python", "-c", "pass")
 # The builder, the compilers in its containers, and the sandbox.
 OUR_PROCESSES = ("-m\0builder", "\0/sources-", "bwrap")
 

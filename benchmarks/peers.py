@@ -17,10 +17,10 @@ def quietly(*command, **options):
 def split_dockerfile(generated, lock):
     """The generated Dockerfile with a RUN for each tier, so that cells share layers through the peer's cache."""
     head, _, rest = generated.partition("RUN --mount=from=uv")
-    tail = rest.partition("-r /tmp/requirements.txt\n")[2]
-    # Copied and not mounted, because Buildah 1.28 cannot mount a stage that came from its cache.
-    head += "COPY --from=uv /uv/bin/uv /usr/local/bin/uv\n"
-    install = "uv pip install --python /opt/venv/bin/python --no-cache --no-deps --compile-bytecode"
+    # The peer is spared the step that makes torch's metadata agree with another NCCL, and that step's one package.
+    head, tail = head.replace(" uv packaging", " uv"), rest[rest.index("\nENV ") + 1 :]
+    mount = "--mount=from=uv,source=/uv/bin/uv,target=/usr/local/bin/uv"
+    install = f"{mount} uv pip install --python /opt/venv/bin/python --no-cache --no-deps --compile-bytecode"
     steps = (" ".join(f"{w.name}=={w.version}" for w in lock.wheels if tier_of(w) == tier) for tier in Tier)
     return head + "".join(f"RUN {install} {pins}\n" for pins in steps if pins) + tail
 
@@ -46,8 +46,8 @@ class BuildKit:
         self.run("buildx", "build", *self.options, "--file", dockerfile, "--target=uv", ".")
 
     def build_and_push(self, dockerfile, tag):
-        # Unpacking is left to the first container, so that it does not count against the push.
-        output = f"type=image,name={self.repository}:{tag},push=true,unpack=false,compression=zstd,oci-mediatypes=true"
+        # Docker also unpacks the image in this call, even if it is asked not to.
+        output = f"type=image,name={self.repository}:{tag},push=true,compression=zstd,oci-mediatypes=true"
         self.run("buildx", "build", *self.options, "--file", dockerfile, "--output", output, ".")
 
     def run(self, *arguments):
