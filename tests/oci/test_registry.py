@@ -321,3 +321,54 @@ def test_the_referrers_api_is_used_where_there_is_one(image, proxy, listed_as):
         attach(repository, image, kind, kind.encode())
     assert list(attachments(repository, image.digest, "text/one")) == [b"text/one"]
     assert (repository.tags(), len(entries)) == (["v1"], 2)
+
+
+def answering_referrers(answer):
+    return lambda request: "/referrers/" in request.path and (answer(request) or True)
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "headers"),
+    [
+        *((status, b"", {}) for status in (400, 405, 406, 501)),
+        (200, b"<html>Sign in</html>", {"Content-Type": "text/html; charset=utf-8"}),
+        (303, b"", {"Location": "http://WEBSITE/-/v2/packages/container/package/a%2Freferrers%2Fsha256"}),
+        (302, b"", {"Location": "/ui/"}),
+    ],
+)
+def test_every_way_of_lacking_the_referrers_api_leads_to_the_fallback_tag(image, proxy, status, body, headers):
+    visits = []
+    with serving(lambda request: visits.append(request.path) or request.reply(429)) as website:
+        headers = {name: value.replace("WEBSITE", website) for name, value in headers.items()}
+        proxy.interfere = answering_referrers(lambda request: request.reply(status, body, headers))
+        repository = Repository(f"{proxy.address}/a")
+        copy_image(image, repository, "v1")
+        attach(repository, image, "text/one", b"one")
+        assert list(attachments(repository, image.digest, "text/one")) == [b"one"]
+    assert repository.tags() == [image.digest.replace(":", "-"), "v1"] and not visits
+
+
+def test_a_mirror_may_send_the_question_for_referrers_on(image, proxy):
+    listing = Index(manifests=[image.descriptor]).to_bytes()
+
+    def answer(request):
+        request.reply(200 if "image.index" in request.headers["Accept"] else 406, listing)
+
+    with serving(answer) as origin:
+        proxy.interfere = answering_referrers(
+            lambda request: request.reply(307, headers={"Location": f"http://{origin}{request.path}"})
+        )
+        found = Repository(f"{proxy.address}/a").indexed_referrers(image.digest)
+    assert [entry.digest for entry in found] == [image.digest]
+
+
+@pytest.mark.parametrize("fault", ["403", "429", "503", "second page"])
+def test_referrers_that_cannot_be_read_are_not_taken_for_none(image, proxy, fault):
+    def answer(request):
+        if fault == "second page" and "?" not in request.path:
+            return request.reply(200, Index(manifests=[]).to_bytes(), {"Link": '<?last=1>; rel="next"'})
+        return request.reply(int(fault) if fault.isdecimal() else 404)
+
+    proxy.interfere = answering_referrers(answer)
+    with pytest.raises(EnvironmentFault, match="answered"):
+        Repository(f"{proxy.address}/a").indexed_referrers(image.digest)

@@ -46,7 +46,8 @@ def find_login(host: str) -> Login | None:
 
 
 def _login_from(config: dict[str, Any], server: str) -> Login | None:
-    helper = (config.get("credHelpers") or {}).get(server) or config.get("credsStore")
+    # As in Docker, an empty name exempts one server from the general store.
+    helper = (config.get("credHelpers") or {}).get(server, config.get("credsStore"))
     if helper and (login := _ask_helper(f"docker-credential-{helper}", server)):
         return login
     for key, entry in (config.get("auths") or {}).items():

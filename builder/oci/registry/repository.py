@@ -18,6 +18,10 @@ from builder.oci.store import BlobSource, Store
 
 _ACCEPT = ", ".join([manifest.MANIFEST, manifest.INDEX, manifest.DOCKER_MANIFEST, manifest.DOCKER_INDEX])
 _MAX_PAGES = 2000
+_REDIRECTS = (301, 302, 303, 307, 308)
+# These say that there is no such listing. Quay answers 400 for the referrers of a manifest that it does not have yet,
+# and Artifactory 406 where it lacks that API. A refusal or an outage is not among them, since it could hide a failure.
+_NO_LISTING = (400, 404, 405, 406, 501)
 # The first also bounds a stall while sending. The second allows for a registry that hashes a layer at the end.
 _UPLOAD_TIMEOUT_SECONDS = (120, 600)
 
@@ -32,7 +36,8 @@ class Repository(Store):
 
     def has_blob(self, blob: Descriptor) -> bool:
         # A redirect to the blob's storage means that it exists.
-        response = self._request("HEAD", f"blobs/{blob.digest}", expect=(200, 302, 307, 404), allow_redirects=False)
+        expected = (200, 302, 303, 307, 404)
+        response = self._request("HEAD", f"blobs/{blob.digest}", expect=expected, allow_redirects=False)
         return response.status_code != 404
 
     def read_unverified(self, blob: Descriptor) -> Iterator[bytes]:
@@ -85,24 +90,37 @@ class Repository(Store):
 
     def tags(self) -> list[str]:
         try:
-            return sorted(tag for page in self._pages("tags/list") for tag in page.json().get("tags") or ())
+            first = self._request("GET", "tags/list", expect=(200, 400, 404, 405))
+            pages = self._pages_from(first) if first.status_code == 200 else ()
+            return sorted(tag for page in pages for tag in page.json().get("tags") or ())
         except (ValueError, AttributeError):
             raise HttpError(f"{self} answered with something other than a list of tags.") from None
 
     def indexed_referrers(self, digest: str) -> list[Descriptor] | None:
-        pages = [Index.parse(page.content, self) for page in self._pages(f"referrers/{digest}")]
-        return [entry for page in pages for entry in page.manifests] if pages else None
+        if (first := self._first_page_of_referrers(digest)) is None:
+            return None
+        pages = self._pages_from(first, headers={"Accept": manifest.INDEX})
+        return [entry for page in pages for entry in Index.parse(page.content, self).manifests]
 
-    def _pages(self, path: str) -> Iterator[requests.Response]:
+    def _first_page_of_referrers(self, digest: str) -> requests.Response | None:
+        get = partial(self._request, "GET", headers={"Accept": manifest.INDEX})
+        answer = get(f"referrers/{digest}", expect=(200, *_REDIRECTS, *_NO_LISTING), allow_redirects=False)
+        if answer.status_code in _REDIRECTS:
+            # A mirror sends the same question on. GHCR has sent paths that it does not know to a web page.
+            target = urljoin(answer.url, answer.headers.get("Location", "/"))
+            if f"/referrers/{digest}" not in target.replace("%3A", ":").replace("%3a", ":"):
+                return None
+            answer = get(target, expect=(200, *_NO_LISTING))
+        is_web_page = answer.headers.get("Content-Type", "").startswith("text/html")
+        return answer if answer.status_code == 200 and not is_web_page else None
+
+    def _pages_from(self, page: requests.Response, **options: Any) -> Iterator[requests.Response]:
+        """A later page that is missing is an error, since half a list would pass for the whole."""
         for _ in range(_MAX_PAGES):
-            # Quay answers 400 for the referrers of a manifest that it does not have yet.
-            response = self._request("GET", path, expect=(200, 400, 404, 405))
-            if response.status_code != 200:
+            yield page
+            if "next" not in page.links:
                 return
-            yield response
-            if "next" not in response.links:
-                return
-            path = urljoin(response.url, response.links["next"]["url"])
+            page = self._request("GET", urljoin(page.url, page.links["next"]["url"]), expect=(200,), **options)
         raise HttpError(f"{self} answered with more than {_MAX_PAGES} pages.")
 
     def _mount(self, blob: Descriptor, source: "Repository") -> bool:
