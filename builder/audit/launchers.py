@@ -13,12 +13,15 @@ from builder.loader.process import Surroundings
 from builder.oci.entries import TarEntry
 from builder.oci.filesystem import Inode
 from builder.rules.hardware import Node
+from builder.rules.toolkit import docker_calls_hook
 from builder.rules.versions import is_older, major
 
 TOOLKIT_LAUNCHERS = ("docker", "kubernetes")
 
 # The toolkit releases that changed how cuda-compat is treated.
 _STOPS_MOUNTING, _ADDS_CONF, READS_NOTE = "1.17.4", "1.17.5", "1.20"
+# The legacy hook got cuda-compat back later than the runtime did, and it never reads the note.
+_HOOK_ADDS_CONF = "1.17.7"
 LAUNCHER_COMPAT_FOLDER = "/usr/local/cuda/compat"
 _APPTAINER_FOLDER = "/.singularity.d/libs"
 _NODE_LIBRARIES = ("libcuda.so", "libnvidia-ml.so")
@@ -94,10 +97,10 @@ def _compat_to_activate(inventory: Inventory, node: Node) -> CompatCopy | None:
     if _mounts_compat(node):
         # An older one is mounted as well, but ldconfig then prefers the node's.
         return compat if major(version) > branch else None
-    if len(copies) > 1 or is_older(toolkit, _ADDS_CONF):
+    if len(copies) > 1 or is_older(toolkit, _HOOK_ADDS_CONF if docker_calls_hook(node) else _ADDS_CONF):
         return None
     elf = elf_of(inventory.files, compat.path)
-    if elf and elf.compat_note and not is_older(toolkit, READS_NOTE):
+    if elf and elf.compat_note and not (is_older(toolkit, READS_NOTE) or docker_calls_hook(node)):
         return compat if branch in compat.library.hosts and is_older(node.driver, version) else None
     return compat if major(version) > branch else None
 

@@ -1,7 +1,7 @@
 """An audit as people read it: by place, with what several places share said once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from builder.audit.run import Audit, audit_image
@@ -69,7 +69,7 @@ def places_for(
     for pool in map(matrix.pool, pools) if pools else matrix.pools:
         for version in (driver,) if driver else pool.settings.driver:
             own = pool.node(version)
-            node = Node(version, gpu or own.gpu, launcher or own.launcher, own.arch, toolkit=toolkit or own.toolkit)
+            node = replace(own, gpu=gpu or own.gpu, launcher=launcher or own.launcher, toolkit=toolkit or own.toolkit)
             places.append(AuditedNode(node.on_network(network or own.network), pool.name))
     launchers = cast("Sequence[Launcher]", LAUNCHERS)
     return list(dict.fromkeys(places)) or [AuditedNode(Node(launcher=name), is_guess=True) for name in launchers]

@@ -31,6 +31,7 @@ def _pool(probed: Probed) -> tuple[str, dict[str, object]]:
         "arch": node.arch,
         "driver": node.driver,
         "launcher": node.launcher,
+        "launcher_version": node.docker,
         "toolkit": node.toolkit,
         "efa": node.efa,
         "network": node.verbs,

@@ -72,4 +72,4 @@ def has_compat(stack: Stack | None) -> bool:
 
 def _essence(node: Node) -> tuple[object, ...]:
     """The audit does not depend on how a GPU's name is spelled."""
-    return node.gpu and node.gpu.capability, node.launcher, node.arch, node.network, node.toolkit
+    return node.gpu and node.gpu.capability, node.launcher, node.arch, node.network, node.toolkit, node.docker

@@ -202,7 +202,7 @@ class PoolSection(Section):
     launcher: PoolLauncher = "docker"
     """What starts containers there."""
     launcher_version: Dotted | None = None
-    """The version of Docker or enroot, or of containerd under Kubernetes, which decides whether zstd can be pulled."""
+    """The version of Docker, enroot or Kubernetes' containerd. It decides on zstd, and how Docker calls the toolkit."""
     toolkit: Dotted | None = None
     """The version of the NVIDIA Container Toolkit, which decides how cuda-compat is treated."""
     network: Network | None = None

@@ -52,7 +52,9 @@ class Pool:
 
     def node(self, driver: str) -> Node:
         settings = self.settings
-        return Node(driver, self.gpu, settings.launcher, self.arch, toolkit=settings.toolkit).on_network(self.network)
+        docker = settings.launcher_version if settings.launcher == "docker" else None
+        node = Node(driver, self.gpu, settings.launcher, self.arch, toolkit=settings.toolkit, docker=docker)
+        return node.on_network(self.network)
 
     def targets(self, exact: bool) -> list["Target"]:
         """One for each driver branch, or with `exact` for each driver version."""

@@ -45,6 +45,8 @@ class Node:
     # The version of the NVIDIA Container Toolkit.
     toolkit: str | None = None
     verbs: VerbsNetwork | None = None
+    # This is the version of Docker, where that is the launcher. It decides how `--gpus` calls the toolkit.
+    docker: str | None = None
 
     @property
     def network(self) -> Network | None:

@@ -51,7 +51,8 @@ def probe_node(tables: Tables) -> list[Probed]:
         (launcher for program, launcher in _LAUNCHER_PROGRAMS.items() if shutil.which(program)), "docker"
     )
     arch, network, toolkit = machine_arch(), _network(), _toolkit_version()
-    node = Node(driver, None, launcher, arch, toolkit=toolkit).on_network(network)
+    docker = _docker_version() if launcher == "docker" else None
+    node = Node(driver, None, launcher, arch, toolkit=toolkit, docker=docker).on_network(network)
     return [
         Probed(
             replace(node, gpu=find_gpu(name, tables, f"{major}.{minor}")),
@@ -70,8 +71,15 @@ def _network() -> Network | None:
 
 
 def _toolkit_version() -> str | None:
-    for program in filter(shutil.which, _TOOLKIT_PROGRAMS):
-        answer = subprocess.run([program, "--version"], capture_output=True, text=True)
-        if version := re.search(r"\d+\.\d+\.\d+", answer.stdout):
-            return version[0]
-    return None
+    return next(filter(None, map(_version_of, filter(shutil.which, _TOOLKIT_PROGRAMS))), None)
+
+
+def _docker_version() -> str | None:
+    """The daemon's counts, and not the client's."""
+    return _version_of("dockerd") if shutil.which("dockerd") else None
+
+
+def _version_of(program: str) -> str | None:
+    answer = subprocess.run([program, "--version"], capture_output=True, text=True)
+    version = re.search(r"\d+\.\d+\.\d+", answer.stdout)
+    return version[0] if version else None

@@ -74,6 +74,9 @@ def test_compat_that_the_launcher_switches_on_gives_804_on_geforce(audit, launch
         ({"toolkit": "1.19.1"}, "550.127.05", "cuda-compat"),
         ({"toolkit": "1.20.0"}, "550.127.05", "node"),
         ({"toolkit": "1.20.0"}, "570.86.15", "cuda-compat"),
+        ({"toolkit": "1.20.0", "docker": "28.3.1"}, "550.127.05", "cuda-compat"),
+        ({"toolkit": "1.20.0", "docker": "28.3.1"}, "595.30", "node"),
+        ({"toolkit": "1.17.6", "docker": "28.3.1"}, "570.86.15", "node"),
         ({"toolkit": "1.19.1"}, "595.30", "node"),
         ({"toolkit": "1.20.0"}, "595.30", "cuda-compat"),
         ({"toolkit": "1.20.0"}, "595.58.03", "node"),
@@ -201,7 +204,11 @@ def test_the_empty_files_that_docker_commit_leaves(audit):
     [
         ({}, {}, "error"),
         ({"toolkit": "1.17.8"}, {}, "error"),
-        ({"toolkit": "1.18.0"}, {}, "warning"),
+        ({"toolkit": "1.18.0"}, {}, "error"),
+        ({"toolkit": "1.18.0", "docker": "29.1.5"}, {}, "error"),
+        ({"toolkit": "1.18.0", "docker": "29.2.0"}, {}, "warning"),
+        ({"toolkit": "1.17.8", "docker": "29.2.0"}, {}, "error"),
+        ({"toolkit": "1.18.0", "launcher": "kubernetes"}, {}, "warning"),
         ({"toolkit": "1.18.0", "launcher": "enroot"}, {}, "error"),
         ({"launcher": "apptainer"}, {}, None),
         ({"gpu": "A10G"}, {}, None),
@@ -240,3 +247,9 @@ def test_compat_in_the_loaders_cache_says_which_nodes_are_spared(audit):
     conf = {"/etc/ld.so.conf.d/00-cuda-compat.conf": "/usr/local/cuda/compat\n"}
     assert "as GKE does, is spared" in audit(cuda_base(), conf).errors["cuda-compat"]
     assert "GKE" not in audit(cuda_base(), conf, env={"LD_LIBRARY_PATH": None}).errors["cuda-compat"]
+
+
+def test_capabilities_without_compute_are_an_error_where_docker_takes_the_legacy_hook(audit):
+    facts = {"env": {"NVIDIA_DRIVER_CAPABILITIES": "utility"}, "toolkit": "1.19.1"}
+    assert "gpu-not-injected" in audit(docker="28.3.1", **facts).errors
+    assert "gpu-not-injected" in audit(docker="29.2.0", **facts).warnings

@@ -28,9 +28,12 @@ int nvmlDeviceGetCudaComputeCapability(long gpu, int *major, int *minor) {
 def on_node(tmp_path):
     """Runs build-images where a compiled stand-in is NVML."""
 
-    def run(*arguments, init=0):
+    def run(*arguments, init=0, launcher=("enroot", "")):
         (tmp_path / "libnvidia-ml.so.1").write_bytes(gcc(NVML, "-shared", "-fPIC", f"-DINIT={init}"))
-        for name, text in {"nvidia-ctk": "NVIDIA Container Toolkit CLI version 1.18.0", "enroot": ""}.items():
+        for name, text in {
+            "nvidia-ctk": "NVIDIA Container Toolkit CLI version 1.18.0",
+            launcher[0]: launcher[1],
+        }.items():
             (tmp_path / name).write_text(f"#!/bin/sh\necho '{text}'\n")
             (tmp_path / name).chmod(0o755)
         command, env = [sys.executable, "-m", "builder", *arguments], {"LD_LIBRARY_PATH": tmp_path, "PATH": tmp_path}
@@ -57,3 +60,8 @@ def test_without_a_driver_release_stops_before_it_builds(on_node, tmp_path):
         done = on_node(command, init=9)
         assert done.returncode == 3 and "no working NVIDIA driver" in done.stderr
     assert "use --cpu" in done.stderr and not (tmp_path / "images").exists()
+
+
+def test_probe_tells_dockers_version(on_node, tmp_path):
+    (tmp_path / "matrix.toml").write_text(on_node("probe", launcher=("dockerd", "Docker version 28.3.1, build")).stdout)
+    assert load_matrix(tmp_path / "matrix.toml").pools[0].node("550").docker == "28.3.1"

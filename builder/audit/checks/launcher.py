@@ -10,7 +10,9 @@ from builder.loader.contents import text_of
 from builder.oci.filesystem import OPAQUE
 from builder.oci.manifest import DOCKER_MANIFEST
 from builder.oci.recompress import has_zstd
-from builder.rules.findings import Finding, finding
+from builder.rules.findings import Finding, Severity, finding
+from builder.rules.hardware import Node
+from builder.rules.toolkit import uses_legacy_hook
 
 _ENROOT_CAPABILITIES = ("compute", "compat32", "display", "graphics", "utility", "video")
 # What getpass.getuser() tries before the password file.
@@ -25,7 +27,7 @@ def check_launcher(job: Simulation) -> Iterator[Finding]:
             yield finding("gpu-not-injected", problem, owner="image", fix=_SET_VARIABLES)
         yield from _check_enroot_format(inventory)
     if launcher in TOOLKIT_LAUNCHERS:
-        yield from _check_capabilities(inventory)
+        yield from _check_capabilities(inventory, job.node)
         yield from _check_user(inventory, any_uid=launcher == "kubernetes")
     if launcher == "sandbox":
         yield from _check_user(inventory, any_uid=False)
@@ -48,11 +50,13 @@ def _enroot_injection_problem(inventory: Inventory) -> str | None:
     return None
 
 
-def _check_capabilities(inventory: Inventory) -> Iterator[Finding]:
+def _check_capabilities(inventory: Inventory, node: Node) -> Iterator[Finding]:
     capabilities = _capabilities(inventory)
     if capabilities and not {"all", "compute"} & set(capabilities):
         message = "NVIDIA_DRIVER_CAPABILITIES does not name compute, so the toolkit's legacy mode mounts no libcuda."
-        yield finding("gpu-not-injected", message, severity="warning", owner="image", fix=_SET_VARIABLES)
+        # Under Kubernetes, the device plugin can choose CDI even with an old toolkit.
+        severity: Severity = "error" if node.launcher == "docker" and uses_legacy_hook(node) else "warning"
+        yield finding("gpu-not-injected", message, severity=severity, owner="image", fix=_SET_VARIABLES)
 
 
 def _capabilities(inventory: Inventory) -> list[str]:

@@ -8,11 +8,10 @@ from builder.rules.compat import compat_obstacle
 from builder.rules.findings import Finding, Severity, finding
 from builder.rules.hardware import Node
 from builder.rules.requirement import REQUIRE_CUDA, InvalidRequirement, admits
+from builder.rules.toolkit import DOCKER_TRIES_CDI, docker_calls_hook, uses_legacy_hook
 from builder.rules.verdict import judge_driver
-from builder.rules.versions import is_older, major_minor
+from builder.rules.versions import major_minor
 
-# From this release on the NVIDIA runtime uses CDI, which checks no requirement.
-_DEFAULTS_TO_CDI = "1.18"
 _SHOWN_CHARACTERS = 60
 
 
@@ -62,9 +61,15 @@ def _would_run(job: Simulation) -> bool:
 
 
 def _refusal(node: Node, message: str, certain: bool) -> Finding:
-    uses_cdi = node.launcher != "enroot" and node.toolkit and not is_older(node.toolkit, _DEFAULTS_TO_CDI)
+    """CDI checks no requirement."""
+    legacy = uses_legacy_hook(node)
+    uses_cdi = legacy is False
     if uses_cdi:
         message += f", wherever toolkit {node.toolkit} runs in legacy mode instead of its default"
+    elif docker_calls_hook(node):
+        message += f". Docker {node.docker} has it checked for `--gpus`, whatever the toolkit's version"
+    elif legacy is None and node.toolkit:
+        message += f". Docker before {DOCKER_TRIES_CDI} has it checked; if yours is later, set its launcher_version"
     severity: Severity = "error" if certain and not uses_cdi else "warning"
     return finding("require-cuda", f"{message}.", severity=severity)
 
