@@ -99,13 +99,26 @@ def _standing_of_candidate(matrix: Matrix, cell: Cell) -> Standing | None:
 def _on_gpus(matrix: Matrix, cell: Cell, standing: Standing) -> list[tuple[WorkflowJob, SparedTest | None]]:
     tests = []
     for place, status in zip(standing.places, standing.targets, strict=True):
-        if (labels := _runners_of(matrix, place)) and status.state not in ("cannot-serve", "blocked"):
+        # No waiver lets a CPU run another architecture's image.
+        is_native = matrix.pool(place.pool).arch == cell.image.arch
+        if is_native and (labels := _runners_of(matrix, place)) and status.state not in ("cannot-serve", "blocked"):
             for number, options in enumerate(standing.tests_at(place), start=1):
                 name = f"{place.pool}-{place.driver}" + (f"-{number}" if number > 1 else "")
                 spared = SparedTest(cell.name, name, status.run, status.reason) if status.run else None
-                tests.append((_test_job(cell, name, labels, " ".join(options)), spared))
-    any_gpu = matrix.config.ci.gpu_runs_on
-    return tests or (_on_any_machine(cell, standing, any_gpu, cpu=False) if any_gpu else [])
+                tests.append((_test_job(cell, name, labels, " ".join(options), place.pool), spared))
+    if tests:
+        return tests
+    key = _key_of_gpu_runners(matrix, cell)
+    if any_gpu := getattr(matrix.config.ci, key):
+        return _on_any_machine(cell, standing, any_gpu, cpu=False)
+    progress.warn(f"No runner tests {cell.name}. Give a pool that it serves runs_on, or set {key} under [ci].")
+    return []
+
+
+def _key_of_gpu_runners(matrix: Matrix, cell: Cell) -> str:
+    is_mixed = any(other.image.arch != cell.image.arch for other in matrix.all_cells)
+    has_own_key = cell.image.arch == "arm64" and (is_mixed or matrix.config.ci.arm64_gpu_runs_on)
+    return "arm64_gpu_runs_on" if has_own_key else "gpu_runs_on"
 
 
 def _on_any_machine(
@@ -123,5 +136,5 @@ def _runners_of(matrix: Matrix, place: Place) -> tuple[str, ...]:
     return ()
 
 
-def _test_job(cell: Cell, place: str, runs_on: tuple[str, ...], options: str) -> WorkflowJob:
-    return {"cell": cell.name, "place": place, "runs_on": runs_on, "options": options}
+def _test_job(cell: Cell, place: str, runs_on: tuple[str, ...], options: str, pool: str = "") -> WorkflowJob:
+    return {"cell": cell.name, "place": place, "pool": pool, "runs_on": runs_on, "options": options}

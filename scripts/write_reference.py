@@ -22,7 +22,7 @@ TABLES = {
     "[pools.NAME]": "PoolSection",
     "[pools.NAME.kubernetes]": "KubernetesSection",
     "[pools.NAME.slurm]": "SlurmSection",
-    '[compat."CUDA"]': "Download",
+    '[compat."CUDA"]': "CompatSection",
     "[publish]": "PublishSection",
     "[publish.tags]": "TagTemplates",
     "[selftest]": "SelftestSection",

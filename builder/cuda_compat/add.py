@@ -34,6 +34,8 @@ COMPAT_FOLDER = "/opt/cuda-compat"
 class CompatFiles:
     library: CompatLibrary
     layer: Layer
+    # This is libcuda's ELF machine.
+    machine: int | None = None
 
     def env(self, base_env: Mapping[str, str]) -> dict[str, str]:
         """The variables to set on top of `base_env`."""
@@ -77,7 +79,7 @@ def compat_from_image(image: Image, tables: Tables) -> CompatFiles | None:
 
 
 def _compat_files(identity: object, unpack: Callable[[Path], None], origin: str, tables: Tables) -> CompatFiles:
-    memo = Memo("compat-layers", identity, __version__)
+    memo = Memo("compat-files", identity, __version__)
     with memo.computing():
         known = memo.get()
         if not (known and LocalStore().has_blob(Descriptor.model_validate(known["blob"]))):
@@ -85,7 +87,7 @@ def _compat_files(identity: object, unpack: Callable[[Path], None], origin: str,
                 unpack(folder)
                 memo.set(known := _pack(folder, origin))
     layer = Layer(Descriptor.model_validate(known["blob"]), known["diff_id"])
-    return CompatFiles(describe(known["version"], known["note"], tables), layer)
+    return CompatFiles(describe(known["version"], known["note"], tables), layer, known["machine"])
 
 
 def _extract(members: Iterable[TarMember], name_for: Callable[[str], str | None], folder: Path) -> None:
@@ -113,6 +115,7 @@ def _pack(folder: Path, origin: str) -> dict[str, object]:
         "diff_id": layer.diff_id,
         "version": libcuda_version(libcudas[0]),
         "note": libraries[libcudas[0]].compat_note,
+        "machine": libraries[libcudas[0]].machine,
     }
 
 

@@ -81,7 +81,8 @@ def expand_cells(config: Config, pools: Sequence[Pool], tables: Tables, folder: 
                     'Tell them apart with a suffix, such as suffix = "ubuntu".'
                 )
             if any(_wants_compat(pool, cell, tables) for pool in served):
-                twin = replace(cell, compat=True, compat_package=config.compat.get(cell.cuda))
+                named = config.compat.get(cell.cuda)
+                twin = replace(cell, compat=True, compat_package=named.package_for(cell.image.arch) if named else None)
                 cells[twin.name] = twin
     return list(cells.values())
 

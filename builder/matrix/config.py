@@ -76,6 +76,22 @@ class Download(Section):
     """The SHA-256 of the file."""
 
 
+class CompatSection(Download):
+    """The cuda-compat package of one CUDA."""
+
+    arm64: Download | None = None
+    """The url and sha256 of the package for arm64 cells, in a matrix that has both architectures."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_download(cls, given: object) -> object:
+        """A program may fill `Config.compat` with plain downloads."""
+        return dict(given) if isinstance(given, Download) else given
+
+    def package_for(self, arch: Arch) -> Download:
+        return self.arm64 if arch == "arm64" and self.arm64 else Download(url=self.url, sha256=self.sha256)
+
+
 class ImageSection(Section):
     """What goes into an image. A [[matrix]] block replaces single values and adds to lists."""
 
@@ -273,7 +289,9 @@ class CiSection(Section):
     build_runs_on: dict[Arch, OneOrMore[Text]] = {}
     """For each architecture, the runners that build. Default: GitHub's own Ubuntu runners."""
     gpu_runs_on: OneOrMore[Text] = ()
-    """Runners with any GPU, for cells that no pool's runners test."""
+    """Runners with any GPU, for cells that no pool's runners test. They are amd64 unless every cell is arm64."""
+    arm64_gpu_runs_on: OneOrMore[Text] = ()
+    """The same for arm64 cells, in a matrix that has both architectures."""
 
 
 class Waiver(Section):
@@ -299,7 +317,7 @@ class Config(Section):
     image: ImageSection = Field(default_factory=ImageSection)
     matrix: OneOrMore[Block] = ()
     pools: dict[Name, PoolSection] = {}
-    compat: dict[Cuda, Download] = {}
+    compat: dict[Cuda, CompatSection] = {}
     """For each CUDA, the cuda-compat package (.deb or .conda) of its -compat cells. Default: the base's."""
     publish: PublishSection = Field(default_factory=PublishSection)
     selftest: SelftestSection = Field(default_factory=SelftestSection)

@@ -1,20 +1,26 @@
 import bz2
+import hashlib
 import random
 import zipfile
 
 import pytest
 import zstandard
 
+from builder.assemble.compat import compat_files as cells_compat
 from builder.audit import audit_image
 from builder.cuda_compat.add import COMPAT_FOLDER, compat_from_image, compat_from_package
 from builder.cuda_compat.strip import strip_compat
 from builder.errors import InputError
 from builder.loader.contents import read_contents
+from builder.matrix.config import Config
+from builder.matrix.model import matrix_from
+from builder.matrix.recipe import recipe_of
 from builder.oci.image import copy_image, make_image
 from builder.oci.layout import LocalStore
 from builder.rules.hardware import Node, find_gpu
 from builder.rules.spellings import LAUNCHERS
 from builder.rules.tables import shipped_tables
+from builder.wheels.lockfile import LockedBase
 from tests.support.conda_packages import real_compat_package
 from tests.support.layers import Symlink, image_of, tar_of
 from tests.support.training_images import ENV, compat_files, cuda_base, system, torch_wheels
@@ -146,3 +152,26 @@ def test_real_libraries_are_read_correctly(tmp_path, version, cuda, hosts, error
     assert errors(cell, "550.127.05") == errors_on_550
     files = read_contents(cell).files
     assert files.real_path(f"{COMPAT_FOLDER}/libnvidia-nvvm.so.4") == f"{COMPAT_FOLDER}/libnvidia-nvvm.so.{version}"
+
+
+def test_each_architecture_gets_its_own_package_and_never_the_others(tmp_path):
+    def package(name, machine):
+        def retargeted(content):
+            is_elf = isinstance(content, bytes) and content.startswith(b"\x7fELF")
+            return content[:18] + bytes([machine]) + content[19:] if is_elf else content
+
+        tar = tar_of({path: retargeted(content) for path, content in files_in("cuda-compat").items()})
+        return {"url": name, "sha256": hashlib.sha256(conda_package(tmp_path / name, tar).read_bytes()).hexdigest()}
+
+    def machines(compat, arches=("amd64", "arm64")):
+        pools = {arch: {"gpu": "H100", "arch": arch, "driver": "550.127.05", "compat": True} for arch in arches}
+        blocks = [{"torch": "2.14.1", "cuda": "13.0", "arch": arch} for arch in arches]
+        config = Config.model_validate({"matrix": blocks, "pools": pools, "compat": {"13.0": compat}})
+        cells = [cell for cell in matrix_from(config, tmp_path / "matrix.toml").cells if cell.compat]
+        return [cells_compat(recipe_of(cell), LockedBase(glibc="2.36"), TABLES).machine for cell in cells]
+
+    x86, arm = package("x86.conda", 62), package("arm.conda", 183)
+    assert machines(x86 | {"arm64": arm}) == [62, 183]
+    assert machines(arm, ["arm64"]) == [183]
+    with pytest.raises(InputError, match=r'is arm64, and its cuda-compat package is for amd64.*"13.0".arm64'):
+        machines(x86)
