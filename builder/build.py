@@ -76,7 +76,7 @@ class Builder:
     def build_system(self, cell: Cell) -> Built:
         """Only the cell's system image. Once it is staged, `build` takes it on any machine."""
         bench, _ = self._locked(recipe_of(cell))
-        image = self._system(bench)
+        image = self._system(bench, for_heirs=self.stage)
         if not self.stage:
             return Built(image, Reference("oci", str(LocalStore().root), digest=image.digest))
         stage_system(bench, image, self._staging())

@@ -12,12 +12,13 @@ from packaging.version import Version
 from builder.errors import InputError
 from builder.files import write_atomically
 from builder.matrix.cells import Cell
-from builder.matrix.config import ImageSection
+from builder.matrix.config import ImageSection, PublishSection
 from builder.matrix.project.manifest import PackageManifest, is_project
 from builder.matrix.project.model import Project
 from builder.matrix.reading import read_text
 from builder.matrix.requests import PackageRequest
 from builder.matrix.requirements import requests_of
+from builder.oci.reference import parse_repository
 from builder.rules.spellings import Arch, parse_cuda
 from builder.rules.versions import major_minor
 
@@ -44,7 +45,7 @@ nccl = ["bundled"]           # or a release to replace torch's own, such as "2.3
 # launcher = "kubernetes"    # docker, kubernetes, enroot or apptainer
 
 [publish]
-repository = "oci:dist"      # or a registry repository, such as "registry.example.com/ml/pytorch"
+{publish}
 """
 _IGNORED = (".build-images/", "dist/")
 # These come in the order of preference. The first two need no registry.
@@ -65,12 +66,20 @@ _TORCHES = {
 }
 
 
+def publish_settings(repository: str | None) -> PublishSection:
+    if repository is None:
+        return PublishSection()
+    named = parse_repository(repository)
+    return PublishSection(repository=str(named), staging=f"{named}-staging" if named.transport == "registry" else None)
+
+
 @dataclass
 class Starter:
     folder: Path
     arch: Arch
     # These say where each choice came from, and what was passed over.
     notes: list[str] = field(default_factory=list)
+    repository: str | None = None
 
     def write(self, path: Path) -> list[Path]:
         """It returns the files that it changed."""
@@ -83,7 +92,9 @@ class Starter:
         torch, cuda = self._torch(cell)
         base, packages = json.dumps(_BASES[python]), "\n".join(self._package_lines(image, manifest))
         settings = {"base": base, "python": json.dumps(python), "arch": self.arch, "torch": torch, "cuda": cuda}
-        write_atomically(path, _TEMPLATE.format(packages=packages, **settings))
+        write_atomically(
+            path, _TEMPLATE.format(packages=packages, publish="\n".join(self._publish_lines()), **settings)
+        )
         return [path, *self._ignore_work_files()]
 
     def _python(self, manifest: PackageManifest | None) -> str:
@@ -155,6 +166,13 @@ class Starter:
             yield f"requirements = {json.dumps(image.requirements)}"
         # Without NumPy, torch warns at every import.
         yield 'packages = ["numpy"]'
+
+    def _publish_lines(self) -> Iterator[str]:
+        settings = publish_settings(self.repository)
+        other = '      # or a registry repository, such as "registry.example.com/ml/pytorch"'
+        yield f"repository = {json.dumps(settings.repository, ensure_ascii=False)}{'' if self.repository else other}"
+        if settings.staging:
+            yield f"staging = {json.dumps(settings.staging)}"
 
     def _ignore_work_files(self) -> list[Path]:
         path = self.folder / ".gitignore"

@@ -1,4 +1,4 @@
-# To use it elsewhere, copy it and set the repository variables that it names.
+# This repository's own refresh. Elsewhere, `build-images init --workflow` writes one.
 name: Weekly refresh
 
 on:
@@ -15,34 +15,14 @@ concurrency:
 jobs:
   locks:
     name: Propose newer pins
-    runs-on: ubuntu-24.04
+    uses: ./.github/workflows/upgrade.yml
     permissions:
       contents: write # to push the branch
       pull-requests: write # to propose it
-    steps:
-      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
-        with:
-          persist-credentials: false
-      - uses: astral-sh/setup-uv@c771a70e6277c0a99b617c7a806ffedaca235ff9 # v9.0.0
-        with:
-          enable-cache: false
-      - name: Upgrade the locks
-        shell: bash
-        env:
-          TOOL: ${{ vars.BUILD_IMAGES_TOOL || '.' }}
-        run: uvx --from "$TOOL" build-images lock --upgrade | tee "$RUNNER_TEMP/changes.txt"
-      - name: Open a pull request
-        env:
-          GH_TOKEN: ${{ github.token }}
-        run: |
-          git add images/cells
-          git diff --cached --quiet && exit 0
-          git switch --create refresh-locks
-          git -c user.name=github-actions -c user.email=github-actions@users.noreply.github.com \
-            commit --message "Refresh the locks" --message "$(cat "$RUNNER_TEMP/changes.txt")"
-          gh auth setup-git
-          git push --force origin refresh-locks
-          gh pr create --fill || gh pr edit --body-file "$RUNNER_TEMP/changes.txt"
+      id-token: write # for a base in ECR
+      packages: read # for a base in GHCR
+    with:
+      tool: ${{ vars.BUILD_IMAGES_TOOL || '.' }}
 
   # The committed locks on today's apt packages. Each build job's summary lists what changed.
   system:

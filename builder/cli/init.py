@@ -1,32 +1,40 @@
+import shlex
 from pathlib import Path
 
 import click
 
 from builder.cli.options import file_option, json_option
 from builder.cli.output import print_json, print_line, program_name
-from builder.engine.machine import machine_arch
-from builder.errors import InputError
 from builder.matrix.model import DEFAULT_FILE
-from builder.starter import Starter
+from builder.starting import start_project
 
 
 @click.command()
 @file_option
+@click.option("--repository", metavar="REPOSITORY", help="Where images are to be published. [default: oci:dist]")
+@click.option(
+    "--workflow",
+    metavar="OWNER/REPOSITORY@COMMIT",
+    help="Also write a GitHub workflow that calls those of build-images, from that place on GitHub.",
+)
 @json_option
-def command(file: Path | None, as_json: bool) -> int:
-    """Write a starting matrix.toml from what its folder holds, and have git ignore the work files."""
+def command(file: Path | None, repository: str | None, workflow: str | None, as_json: bool) -> int:
+    """Write a starting matrix.toml from what its folder holds, and have git ignore the work files.
+
+    Beside a matrix.toml that exists, --workflow writes only the workflow.
+    """
     path = file or DEFAULT_FILE
-    if path.exists():
-        raise InputError(f"{path} already exists, and is left as it is.")
-    starter = Starter(path.parent, machine_arch())
-    written = starter.write(path)
+    started = start_project(path, repository, workflow)
     if as_json:
-        print_json(path=str(path), written=list(map(str, written)), notes=starter.notes)
+        print_json(path=str(path), written=list(map(str, started.written)), notes=started.notes)
+        return 0
+    *others, last = map(str, started.written)
+    print_line(f"Wrote {', '.join(others)}{' and ' if others else ''}{last}.")
+    for note in started.notes:
+        print_line(note)
+    option = f" -f {shlex.quote(str(file))}" if file else ""
+    if workflow:
+        print_line(f"Next: {program_name()} lock{option}, then commit these files with images/cells, and push.")
     else:
-        print_line(f"Wrote {' and '.join(map(str, written))}.")
-        for note in starter.notes:
-            print_line(note)
-        print_line(
-            f"Next: {program_name()} release{f' -f {file}' if file else ''}   (add --cpu on a machine without a GPU)"
-        )
+        print_line(f"Next: {program_name()} release{option}   (add --cpu on a machine without a GPU)")
     return 0

@@ -12,7 +12,7 @@ from builder.cli.options import (
     repository_option,
 )
 from builder.cli.output import print_json
-from builder.cli.results import print_publication, publication_json
+from builder.cli.results import print_publication, publication_json, set_published_outputs
 from builder.cli.withdrawals import show_reinstated, show_withdrawn
 from builder.publish.publisher import Publisher
 from builder.publish.withdrawing import reinstate_image, withdraw_image
@@ -66,6 +66,8 @@ def command(
         return 0
     publisher = Publisher(matrix, destination(matrix, repository), cpu, dry_run, allow_narrowing)
     outcomes = publisher.publish_all(image, name)
+    if not dry_run:
+        set_published_outputs(outcomes.results)
     if as_json:
         images = [publication_json(*item) for item in outcomes.results.items()]
         print_json(dry_run=dry_run, images=images, errors=outcomes.errors_as_json())

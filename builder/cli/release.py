@@ -11,6 +11,7 @@ from builder.cli.results import (
     print_remarks,
     print_tested,
     publication_json,
+    set_published_outputs,
     tested_json,
 )
 from builder.engine.choice import open_engine
@@ -54,6 +55,7 @@ def command(
     with open_engine(engine_name) as engine:
         releaser = Releaser(Builder(matrix, engine, locked, refresh_system=refresh_system), publisher, request, retest)
         outcomes = for_each(matrix.cells, releaser.release)
+    set_published_outputs({name: released.publication for name, released in outcomes.results.items()})
     if as_json:
         print_json(images=[_json(*item) for item in outcomes.results.items()], errors=outcomes.errors_as_json())
     else:

@@ -1,7 +1,8 @@
 """How test runs and publications are shown. `release` shares these with `test` and `publish`."""
 
+import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from builder import github
@@ -85,6 +86,12 @@ def publication_json(name: str, publication: Publication) -> dict[str, object]:
         ],
         "targets": [status.model_dump() for status in publication.targets],
     }
+
+
+def set_published_outputs(publications: Mapping[str, Publication]) -> None:
+    """The step's outputs under GitHub Actions. An image that got no tag is in neither."""
+    github.set_output("digests", json.dumps({name: it.image.digest for name, it in publications.items() if it.tags}))
+    github.set_output("images", json.dumps({tag: str(it.image) for it in publications.values() for tag in it.tags}))
 
 
 def print_publication(name: str, publication: Publication, dry_run: bool = False) -> None:

@@ -57,6 +57,11 @@ class Publication:
 
     is_clean = is_success
 
+    @property
+    def tags(self) -> list[str]:
+        """These name the image once it is published."""
+        return [move.tag.name for move in self.moves if move.action != "hold"]
+
 
 @dataclass
 class Publisher:

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -37,6 +38,7 @@ def on_node(tmp_path):
             (tmp_path / name).write_text(f"#!/bin/sh\necho '{text}'\n")
             (tmp_path / name).chmod(0o755)
         command, env = [sys.executable, "-m", "builder", *arguments], {"LD_LIBRARY_PATH": tmp_path, "PATH": tmp_path}
+        env["PYTHONPATH"] = Path(__file__).parents[2]
         return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
 
     return run
