@@ -7,10 +7,12 @@ import json
 import math
 import os
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from gpu_selftest.catalogue import BY_NAME
+from gpu_selftest.example import run_example
 from gpu_selftest.launchers import find_task
 from gpu_selftest.options import NETWORK_NAMES, Options, UsageError
 from gpu_selftest.report import print_result, progress
@@ -19,6 +21,9 @@ from gpu_selftest.supervisor.task import run_task
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if argv[:1] == ["example"]:
+        return run_example(argv[1:])
     parser = _parser()
     args = parser.parse_args(argv)
     if args.adapters and not args.network:
@@ -61,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="gpu-selftest",
         description="Test that this image can train on these GPUs. Run it alone, or under torchrun, "
-        "srun, mpirun or a Kubernetes Indexed Job.",
+        "srun, mpirun or a Kubernetes Indexed Job. `gpu-selftest example` is a training program to start from.",
         epilog="Exit status: 0 passed, 1 failed, 2 wrong call, 3 a node is at fault.",
         allow_abbrev=False,
     )

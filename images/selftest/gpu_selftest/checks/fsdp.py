@@ -13,11 +13,12 @@ import torch.distributed.fsdp
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gpu_selftest.checks.resume import local_shard, transfer_by_checkpoint, transfer_by_shard_file
+from gpu_selftest.checks.resume import transfer_by_checkpoint, transfer_by_shard_file
 from gpu_selftest.rank.context import Context
 from gpu_selftest.rank.world import World
 from gpu_selftest.reference.model import build_model, make_sequences
-from gpu_selftest.reference.sharding import shard_with_fsdp1, shard_with_fsdp2
+from gpu_selftest.reference.shard_files import local_shard
+from gpu_selftest.reference.sharding import has_bf16, has_fsdp2, shard_with_fsdp1, shard_with_fsdp2
 from gpu_selftest.reference.training import build_optimizer, mean_over_ranks, train_step
 from gpu_selftest.result import Outcome, passed
 from gpu_selftest.rules import Failure, Rule
@@ -35,9 +36,7 @@ _BF16_TOLERANCE = 5e-2
 def sharding_methods(device: torch.device) -> dict[str, Shard]:
     """The generations of FSDP that this torch has for this device, newest first."""
     methods: dict[str, Shard] = {}
-    # On the CPU, FSDP2 crashes in torch 2.6. In 2.8 it trains wrongly: gloo sums when asked to average.
-    serves_device = device.type == "cuda" or torch.__version__ >= "2.9"
-    if serves_device and hasattr(torch.distributed.fsdp, "fully_shard"):
+    if has_fsdp2(device):
         methods["FSDP2"] = shard_with_fsdp2
     if hasattr(torch.distributed.fsdp, "FullyShardedDataParallel"):
         methods["FSDP1"] = shard_with_fsdp1
@@ -67,7 +66,7 @@ def run(context: Context) -> Outcome:
     claims = [f"{' and '.join(trials)}: loss {expected[0]:.2f} to {expected[-1]:.2f} as unsharded"]
     if world.size == 1:
         claims.append("a single rank shards nothing")
-    claims.append("bf16 trains" if _has_bf16(world.device) else "this GPU has no bf16")
+    claims.append("bf16 trains" if has_bf16(world.device) else "this GPU has no bf16")
     claims.append(
         "a distributed checkpoint resumes"
         if has_numpy
@@ -97,7 +96,7 @@ def _trial(world: World, shard: Shard, batches: list[Tensor], folder: Path, has_
         "parameters_by_rank": world.gather(f"{folder.name} parameters", held),
         "losses": losses + train(original, batches[_CHECKPOINT_STEP:]),
         "resumed_losses": train(resumed, batches[_CHECKPOINT_STEP:]),
-        "bf16_losses": train(start(0, torch.bfloat16), batches) if _has_bf16(world.device) else None,
+        "bf16_losses": train(start(0, torch.bfloat16), batches) if has_bf16(world.device) else None,
     }
 
 
@@ -124,8 +123,3 @@ def _difference(losses: Sequence[float], expected: Sequence[float], tolerance: f
         if not math.isclose(loss, expected[step], rel_tol=tolerance):
             return f"{loss:.6f} against {expected[step]:.6f} at step {step + 1}"
     return None
-
-
-def _has_bf16(device: torch.device) -> bool:
-    # `is_bf16_supported` also says yes where torch only emulates it.
-    return device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 0)

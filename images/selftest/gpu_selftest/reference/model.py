@@ -43,7 +43,8 @@ class Transformer(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         positions = torch.arange(tokens.shape[1], device=tokens.device)
         logits: Tensor = self.head(self.blocks(self.tokens(tokens) + self.positions(positions)))
-        return logits
+        # A linear layer returns a view here, and FSDP2 warns of a model that does.
+        return logits.clone()
 
 
 def build_model(device: torch.device, seed: int = 0) -> Transformer:

@@ -4,11 +4,23 @@ from __future__ import annotations
 
 import torch
 import torch.distributed as dist
+import torch.distributed.fsdp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from gpu_selftest.reference.model import Block
+
+
+def has_fsdp2(device: torch.device) -> bool:
+    # On the CPU, FSDP2 crashes in torch 2.6. In 2.8 it trains wrongly: gloo sums when asked to average.
+    serves_device = device.type == "cuda" or torch.__version__ >= "2.9"
+    return serves_device and hasattr(torch.distributed.fsdp, "fully_shard")
+
+
+def has_bf16(device: torch.device) -> bool:
+    # `is_bf16_supported` also says yes where torch only emulates it.
+    return device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def shard_with_fsdp2(model: nn.Module, device: torch.device, dtype: torch.dtype = torch.float32) -> nn.Module:
