@@ -1,8 +1,8 @@
 """The deploy step: write a training job, for an image that is validated on the pool."""
 
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from builder import progress
@@ -22,6 +22,7 @@ from builder.jobs.images import (
 from builder.jobs.job import Job
 from builder.jobs.kubernetes import kubernetes_file
 from builder.jobs.slurm import slurm_script
+from builder.jobs.tailoring import with_gpus, with_variables
 from builder.judge.advice import command_for
 from builder.judge.inheritance import Inheritance, Relative
 from builder.judge.makeup import changed_paths
@@ -55,6 +56,12 @@ class Training:
     workdir: str | None = None
     preflight: bool = False
     cpu: bool = False
+    env: Mapping[str, str] = field(default_factory=dict)
+    # Each variable has the place of its value, as a pool's `secrets` do.
+    secrets: Mapping[str, str] = field(default_factory=dict)
+    # This counts for each node. None means all that it has.
+    gpus: int | None = None
+    restarts: int = 0
 
 
 @dataclass(frozen=True)
@@ -86,6 +93,7 @@ def deploy_image(
         raise InputError(
             f"{pool.name} has the launcher {launcher}, not {wanted}. Set launcher under [pools.{pool.name}]."
         )
+    tailored = with_gpus(with_variables(pool, training.env, training.secrets), training.gpus)
     subject = named_subject(matrix, image, pool.arch).with_manifest()
     home = _home(matrix, subject)
     admission = _admission(matrix, subject, home, training)
@@ -102,11 +110,11 @@ def deploy_image(
     for parent in parents:
         progress.say(f"{image} is not tested itself. On {pool.name} it is inherited from {parent}")
 
-    preflight = Request(matrix.config.selftest, training.cpu, pool, training.nodes).for_image(matrix, subject.image)
+    preflight = Request(matrix.config.selftest, training.cpu, tailored, training.nodes).for_image(matrix, subject.image)
     job = Job(
         training.name,
         subject.image.digest,
-        pool,
+        tailored,
         training.nodes,
         training.cpu,
         training.driver,
@@ -114,6 +122,7 @@ def deploy_image(
         selftest_mounts=preflight.mounts if training.preflight else (),
         command=training.command,
         workdir=training.workdir,
+        restarts=training.restarts,
     )
     overlaid = _overlaid(matrix.workspace, subject, admission.parents, pool)
     source = overlaid or _source(matrix.workspace, subject, home, pool)

@@ -63,13 +63,22 @@ def _variables(context: click.Context, parameter: click.Parameter, given: Sequen
     for text in given:
         name, equals, value = text.partition("=")
         if not (equals and name.isascii() and name.isidentifier()):
-            raise click.BadParameter(f"'{name}' is not of the form NAME=VALUE.")
+            # The text is not repeated, since it may be a secret's value.
+            raise click.BadParameter(f"it takes {parameter.metavar}.")
         variables[name] = value
     return variables
 
 
 env_option = click.option(
     "-e", "--env", multiple=True, metavar="NAME=VALUE", callback=_variables, help="Set a variable. Repeatable."
+)
+secret_option = click.option(
+    "--secret",
+    "secrets",
+    multiple=True,
+    metavar="NAME=SECRET/KEY",
+    callback=_variables,
+    help="Set a variable from a Kubernetes Secret, or on Slurm from a file. Repeatable.",
 )
 
 

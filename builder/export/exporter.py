@@ -14,6 +14,7 @@ from builder.export.sqsh import write_sqsh
 from builder.files import PARTIAL_PREFIX, exclusive, file_sha256, partial_file
 from builder.hashing import fingerprint
 from builder.jobs.images import FORMAT_OF, Format, Sidecar, file_name, shared_folder, sidecar_path
+from builder.jobs.stamps import write_stamp
 from builder.matrix.pools import Pool
 from builder.matrix.schedulers import Compression
 from builder.oci.archive import archive_chunks
@@ -57,8 +58,10 @@ def export_image(
         earlier = earlier_sidecar(path)
         if earlier and compression not in (None, earlier.compression):
             earlier = None
-        if earlier and (not recheck or (earlier.digest, earlier.sha256) == (image.digest, file_sha256(path))):
+        if earlier and not recheck:
             return Exported(path, earlier)
+        if earlier and (earlier.digest, earlier.sha256) == (image.digest, file_sha256(path)):
+            return _stamped(path, earlier)
 
         def write(partial: Path) -> None:
             if format == "sqsh":
@@ -84,6 +87,13 @@ def write_exported(
         sidecar_path(path).unlink(missing_ok=True)
         partial.replace(path)
     sidecar.write(sidecar_path(path))
+    return _stamped(path, sidecar)
+
+
+def _stamped(path: Path, sidecar: Sidecar) -> Exported:
+    """The file has just been hashed, which spares the jobs that start from it."""
+    if sidecar.format != "docker-archive":
+        write_stamp(path, sidecar.sha256)
     return Exported(path, sidecar)
 
 

@@ -29,6 +29,8 @@ class Job:
     seconds: int | None = None
     # Only the self-test sees these.
     selftest_mounts: tuple[Mount, ...] = ()
+    # After a failure, the whole job starts again up to this many times.
+    restarts: int = 0
 
     @property
     def is_test(self) -> bool:

@@ -6,19 +6,25 @@ from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Any
 
+from builder import progress
 from builder.errors import InputError
 from builder.jobs.job import Job
+from builder.jobs.launching import Placement, training_command
 from builder.jobs.mounts import not_provided
 from builder.jobs.pod_network import network_resources, security_context, warn_without_adapters
-from builder.jobs.programs import NODE_VARIABLE, encoded_selftest, torchrun_arguments
+from builder.jobs.programs import NODE_VARIABLE, encoded_selftest, gang_program
 from builder.jobs.yaml_text import to_yaml
-from builder.matrix.schedulers import Volume
+from builder.matrix.schedulers import GPU_RESOURCE, Volume
 
 Object = dict[str, Any]
 
 JOB_LABEL = "build-images.io/job"
 
 _PROGRAM_FOLDER, _PROGRAM = "/gpu-selftest", "gpu-selftest.pyz"
+_GANG = "gang.py"
+_PLACE = Placement("$(JOB_COMPLETION_INDEX)", "$(MASTER_ADDR)", "$(MASTER_PORT)")
+# NVLink joins these GPUs across nodes, through a channel that a pod gets only by a claim.
+_GPUS_IN_RACKS = ("GB200", "GB300")
 # Set by NVIDIA's GPU feature discovery.
 _DRIVER_LABELS = [f"nvidia.com/cuda.driver-version.{part}" for part in ("major", "minor", "revision")]
 _KEEP_FINISHED_TEST_SECONDS = 600
@@ -29,8 +35,17 @@ def kubernetes_objects(job: Job, image: str) -> list[Object]:
     """The Job comes first. All have its name."""
     warn_without_adapters(job)
     objects = [_job(job, image), _service(job)]
-    if job.selftest is not None:
-        objects.append(_object(job, "v1", "ConfigMap", binaryData={_PROGRAM: encoded_selftest()}))
+    programs = _present(
+        binaryData=job.selftest is not None and {_PROGRAM: encoded_selftest()},
+        data=_is_gang(job) and {_GANG: gang_program()},
+    )
+    if programs:
+        objects.append(_object(job, "v1", "ConfigMap", **programs))
+    if job.nodes > 1 and job.gpus_per_node and job.pool.gpu.name in _GPUS_IN_RACKS and not _claims(job):
+        progress.warn(
+            f"Several {job.pool.gpu.name} nodes need the claim of a ComputeDomain. "
+            f'Set resource_claims = [{{ template = "NAME" }}] under [pools.{job.pool.name}.kubernetes].'
+        )
     return objects
 
 
@@ -58,6 +73,9 @@ def _job(job: Job, image: str) -> Object:
     if job.is_test:
         # Under a plain backoffLimit, the first failure deletes the other pods, and their logs with them.
         spec |= {"backoffLimitPerIndex": 0, "ttlSecondsAfterFinished": _KEEP_FINISHED_TEST_SECONDS}
+    elif job.restarts:
+        # Every pod fails once for each restart. When one has none left, the others must not wait for it.
+        spec |= {"backoffLimitPerIndex": job.restarts, "maxFailedIndexes": 0}
     else:
         spec["backoffLimit"] = 0
     metadata = _present(labels=_labels(job), annotations=job.pool.settings.kubernetes.annotations)
@@ -81,6 +99,7 @@ def _pod(job: Job, image: str) -> Object:
         nodeSelector=_node_selector(job),
         affinity=_present(nodeAffinity=_driver_affinity(job), podAntiAffinity=_one_pod_a_node(job)),
         tolerations=[toleration.model_dump(exclude_none=True) for toleration in settings.tolerations],
+        resourceClaims=_claims(job),
         initContainers=selftest if training else None,
         containers=training or selftest,
         volumes=[volume for volume, _ in (*_volumes(job), *_selftest_volumes(job))],
@@ -100,8 +119,12 @@ def _selftest_command(job: Job) -> list[str]:
 
 
 def _training_command(job: Job) -> list[str]:
-    place = ["--node-rank=$(JOB_COMPLETION_INDEX)", "--master-addr=$(MASTER_ADDR)", "--master-port=$(MASTER_PORT)"]
-    return ["torchrun", *place, *_literal(torchrun_arguments(job))]
+    gang = ["python3", f"{_PROGRAM_FOLDER}/{_GANG}", str(job.nodes)] if _is_gang(job) else []
+    return [*gang, *training_command(job, _PLACE, _literal)]
+
+
+def _is_gang(job: Job) -> bool:
+    return job.restarts > 0 and job.nodes > 1
 
 
 def _container(job: Job, name: str, image: str, command: list[str]) -> Object:
@@ -118,30 +141,47 @@ def _container(job: Job, name: str, image: str, command: list[str]) -> Object:
         image=image,
         command=command,
         workingDir=job.workdir,
-        env=[{"name": name, "value": value} for name, value in zip(env, _literal(env.values()), strict=True)],
+        env=[
+            *({"name": name, "value": value} for name, value in zip(env, _literal(env.values()), strict=True)),
+            *(_from_secret(name, place) for name, place in job.pool.settings.kubernetes.secrets.items()),
+        ],
         resources=_resources(job),
         securityContext=security_context(job),
         volumeMounts=[mount for _, mount in _volumes(job)],
     )
 
 
+def _from_secret(name: str, place: str) -> Object:
+    secret, _, key = place.partition("/")
+    return {"name": name, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
+
+
+def _claims(job: Job) -> list[Object]:
+    claims = () if job.cpu else job.pool.settings.kubernetes.resource_claims
+    return [
+        _present(name=f"claim-{number}", resourceClaimTemplateName=claim.template, resourceClaimName=claim.claim)
+        for number, claim in enumerate(claims, start=1)
+    ]
+
+
 def _resources(job: Job) -> Object:
     settings = job.pool.settings.kubernetes
     amounts = {
-        "nvidia.com/gpu": str(job.gpus_per_node),
+        GPU_RESOURCE: str(job.gpus_per_node),
         **network_resources(job),
     } | settings.resources
     limits = {name: amount for name, amount in amounts.items() if amount != "0"}
     # Requests default to the limits. The API server refuses huge pages unless CPU or memory is requested too.
     needs_cpu = "hugepages-2Mi" in limits and not limits.keys() & {"cpu", "memory"}
-    return _present(limits=limits, requests={"cpu": "1"} if needs_cpu else None)
+    claims = [{"name": claim["name"]} for claim in _claims(job)]
+    return _present(limits=limits, requests={"cpu": "1"} if needs_cpu else None, claims=claims)
 
 
 def _volumes(job: Job) -> list[tuple[Object, Object]]:
     """Each volume with its mount."""
     settings = job.pool.settings.kubernetes
     sources = [("shm", "/dev/shm", False, {"emptyDir": _present(medium="Memory", sizeLimit=settings.shm)})]
-    if job.selftest is not None:
+    if job.selftest is not None or _is_gang(job):
         sources.append(("selftest", _PROGRAM_FOLDER, True, {"configMap": {"name": job.name}}))
     for number, volume in enumerate(settings.volumes, start=1):
         sources.append((f"volume-{number}", volume.path, volume.read_only, _source(volume)))
@@ -170,6 +210,13 @@ def _volume(name: str, path: str, read_only: bool, source: Object) -> tuple[Obje
 def _source(volume: Volume) -> Object:
     if volume.claim:
         return {"persistentVolumeClaim": {"claimName": volume.claim}}
+    if volume.secret:
+        return {"secret": {"secretName": volume.secret}}
+    if volume.storage_class:
+        request = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": volume.scratch}}}
+        return {"ephemeral": {"volumeClaimTemplate": {"spec": {"storageClassName": volume.storage_class, **request}}}}
+    if volume.scratch:
+        return {"emptyDir": {"sizeLimit": volume.scratch}}
     return {"configMap": {"name": volume.config_map}} if volume.config_map else {"hostPath": {"path": volume.host_path}}
 
 

@@ -2,7 +2,7 @@
 
 from builder import progress
 from builder.jobs.job import Job
-from builder.matrix.schedulers import EFA_RESOURCE
+from builder.matrix.schedulers import EFA_RESOURCE, GPU_RESOURCE
 from builder.rules.spellings import NETWORK_NAMES, is_switched_off
 
 # This is what AWS's samples ask for.
@@ -29,7 +29,8 @@ def warn_without_adapters(job: Job) -> None:
     """Each site names the resource itself. It is no error, since a webhook or the runtime may add the devices."""
     if job.network is None or job.has_efa or job.nodes == 1:
         return
-    if not any("/" in name and name != "nvidia.com/gpu" for name in job.pool.settings.kubernetes.resources):
+    settings = job.pool.settings.kubernetes
+    if not (settings.resource_claims or any("/" in name and name != GPU_RESOURCE for name in settings.resources)):
         progress.warn(
             f"The pods ask for no {NETWORK_NAMES[job.network]} adapter. Name your cluster's resource under "
             f'[pools.{job.pool.name}.kubernetes], as in resources = {{ "rdma/hca_shared_devices_a" = 1 }}.'

@@ -11,8 +11,10 @@ from pathlib import Path
 from builder.errors import InputError
 from builder.jobs.images import Overlaid
 from builder.jobs.job import Job
+from builder.jobs.launching import Placement, training_command
 from builder.jobs.mounts import Mount, not_provided
-from builder.jobs.programs import encoded_selftest, torchrun_arguments
+from builder.jobs.programs import encoded_selftest
+from builder.jobs.stamps import HASH_UNLESS_STAMPED
 from builder.rules.spellings import Launcher
 
 # A test's stdout and stderr, in the folder that it is submitted from.
@@ -30,8 +32,30 @@ _CHECK_FILE = """\
 refuse() {{ echo "{mark} refused $image: $1. Run build-images export again." >&2; exit 3; }}
 [[ -r $image && -r $image.json ]] || refuse "it or its sidecar cannot be read on $HOSTNAME"
 grep -qF '"digest": "{digest}"' "$image.json" || refuse "it was made from another image"
-hash=$(sha256sum < "$image")
-grep -qF "\\"sha256\\": \\"${{hash%% *}}\\"" "$image.json" || refuse "it has changed since it was exported\""""
+{hash}
+grep -qF "\\"sha256\\": \\"$hash\\"" "$image.json" || refuse "it has changed since it was exported\""""
+
+_HASH_WHOLE_FILE = """hash=$(sha256sum < "$image" | cut -d' ' -f1)"""
+
+_READ_SECRET = f"""\
+# Secrets travel in the environment, so no file or command line holds them.
+read_secret() {{
+  [[ -f $2 && -r $2 ]] || {{ echo "{MARK} refused to start: the secret $2 cannot be read on $HOSTNAME." >&2; exit 3; }}
+  export "$1=$(< "$2")"
+}}"""
+# The launchers let an image's variables beat the job's, so a secret gets its own name only inside the container.
+_SECRET_PREFIX = "BUILD_IMAGES_SECRET_"
+
+_RESTART = """\
+# Slurm requeues the job itself when it loses a node. A job that was cancelled or is out of time must stay so.
+restarts=${{SLURM_RESTART_COUNT:-0}}
+if ((status && restarts < {limit})) && [[ $(squeue -h -j "$SLURM_JOB_ID" -o %T) == RUNNING ]]; then
+  echo "{mark} training ended with exit code $status. Restart $((restarts + 1)) of {limit} follows." >&2
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status\""""
+
+_PLACE = Placement('"$SLURM_PROCID"', '"$MASTER_ADDR"', '"$MASTER_PORT"')
 
 _MEETING_POINT = """\
 # A node's name in Slurm need not be a host name.
@@ -47,8 +71,10 @@ def slurm_script(job: Job, launcher: Launcher, image: Path | str | Overlaid) -> 
     )
     paragraphs = [
         "\n".join(["#!/bin/bash", *(f"#SBATCH {_for_sbatch(option)}" for option in _sbatch_options(job))]),
+        *_advice_for_sbatch(job),
         "set -euo pipefail",
         _image(job, image),
+        *_secrets(job),
         _MEETING_POINT,
         _container(job, launcher, image, for_selftest),
     ]
@@ -62,6 +88,22 @@ def slurm_script(job: Job, launcher: Launcher, image: Path | str | Overlaid) -> 
     if job.selftest is not None:
         paragraphs.append("\n# ".join([_PROGRAM_HEADING, *textwrap.wrap(encoded_selftest(), 116)]))
     return "\n\n".join(paragraphs) + "\n"
+
+
+def gres_advice(job: Job) -> str:
+    """Slurm's own message names neither the option that it refuses nor a way out."""
+    return (
+        "If Slurm refuses the request for GPUs, see what `sinfo -o %G` prints. If that names no gpu, set "
+        f'options = ["--gres=gpu:0"] under [pools.{job.pool.name}.slurm]. Otherwise give that option the type and '
+        "the number that it prints."
+    )
+
+
+def _advice_for_sbatch(job: Job) -> list[str]:
+    """The user submits a training job, and so meets the refusal with nothing but this file at hand."""
+    if job.is_test or job.cpu or any(map(_OWN_GPU_REQUEST.match, job.pool.settings.slurm.options)):
+        return []
+    return ["\n".join(f"# {line}" for line in textwrap.wrap(gres_advice(job), 116, break_on_hyphens=False))]
 
 
 def _sbatch_options(job: Job) -> list[str]:
@@ -86,6 +128,8 @@ def _sbatch_options(job: Job) -> list[str]:
     ]
     if job.is_test:
         options += [f"--output={OUTPUT_FILE}", f"--error={LOG_FILE}", "--open-mode=truncate", "--no-requeue"]
+    if job.restarts:
+        options += ["--requeue", "--open-mode=append"]
     return list(filter(None, options))
 
 
@@ -93,15 +137,26 @@ def _image(job: Job, image: Path | str | Overlaid) -> str:
     if isinstance(image, str):
         return f"image={_for_bash(image)}"
     if isinstance(image, Overlaid):
-        overlay, parent = _file(image.overlay, job.digest), _file(image.parent_file, image.parent_digest)
+        overlay, parent = _file(job, image.overlay, job.digest), _file(job, image.parent_file, image.parent_digest)
         return f"{overlay}\noverlay=$image\n\n# The overlay holds only what differs from this image.\n{parent}"
-    return _file(image, job.digest)
+    return _file(job, image, job.digest)
 
 
-def _file(image: Path, digest: str) -> str:
+def _file(job: Job, image: Path, digest: str) -> str:
     # pyxis takes what does not start like a path for the name of an image to pull.
     path = _for_bash(str(image)) if image.is_absolute() else f'"$PWD"/{_for_bash(str(image))}'
-    return f"image={path}\n" + _CHECK_FILE.format(mark=MARK, digest=digest)
+    # Evidence names the bytes that were tested, so a test reads them all.
+    hash = _HASH_WHOLE_FILE if job.is_test else HASH_UNLESS_STAMPED
+    return f"image={path}\n" + _CHECK_FILE.format(mark=MARK, digest=digest, hash=hash)
+
+
+def _secrets(job: Job) -> list[str]:
+    settings, lines = job.pool.settings.slurm, []
+    for name, place in settings.secrets.items():
+        path = place if place.startswith(("/", "~/")) else f"{settings.secrets_folder}/{place}"
+        word = f'"$HOME"{_for_bash(path[1:])}' if path.startswith("~") else _for_bash(path)
+        lines.append(f"read_secret {_SECRET_PREFIX}{name} {word}")
+    return ["\n".join([_READ_SECRET, *lines])] if lines else []
 
 
 def _container(job: Job, launcher: Launcher, image: Path | str | Overlaid, more_mounts: Sequence[Mount] = ()) -> str:
@@ -126,7 +181,7 @@ def _container(job: Job, launcher: Launcher, image: Path | str | Overlaid, more_
 
 
 def _test(job: Job, image: Path | str | Overlaid) -> str:
-    checked = " with SHA-256 ${hash%% *}" if isinstance(image, Path) else ""
+    checked = " with SHA-256 $hash" if isinstance(image, Path) else ""
     return "\n".join(
         [
             f'echo "{MARK} job {job.name} runs {job.digest}{checked}" >&2',
@@ -155,8 +210,11 @@ def _selftest_step(job: Job) -> str:
 
 
 def _training_step(job: Job) -> str:
-    place = '--node-rank="$SLURM_PROCID" --master-addr="$MASTER_ADDR" --master-port="$MASTER_PORT"'
-    return _step(job, 1, "--kill-on-bad-exit=1", [f"exec torchrun {place} {shlex.join(torchrun_arguments(job))}"])
+    command = training_command(job, _PLACE, lambda words: map(shlex.quote, words))
+    step = _step(job, 1, "--kill-on-bad-exit=1", [f"exec {' '.join(command)}"])
+    if not job.restarts:
+        return step
+    return f"status=0\n{step} || status=$?\n\n{_RESTART.format(mark=MARK, limit=job.restarts)}"
 
 
 def _step(job: Job, tasks_per_node: int, options: str, script: Iterable[str]) -> str:
@@ -164,7 +222,9 @@ def _step(job: Job, tasks_per_node: int, options: str, script: Iterable[str]) ->
 
     Variables are set inside the container, where neither launcher can override or expand them.
     """
-    exports = (f"export {name}={shlex.quote(value)}" for name, value in job.env(job.pool.settings.slurm).items())
+    settings = job.pool.settings.slurm
+    exports = [f"export {name}={shlex.quote(value)}" for name, value in job.env(settings).items()]
+    exports += [f'export {name}="${_SECRET_PREFIX}{name}"; unset {_SECRET_PREFIX}{name}' for name in settings.secrets]
     shape = f"--ntasks={job.nodes * tasks_per_node} --ntasks-per-node={tasks_per_node}"
     return f'srun {shape} {options} "${{container[@]}}" \\\n  sh -c {_for_bash("; ".join([*exports, *script]))}'
 

@@ -12,6 +12,7 @@ from builder.rules.spellings import Driver, OneOrMore, Section, Text
 Compression = Literal["gzip", "lz4", "lzo", "xz", "zstd"]
 
 EFA_RESOURCE = "vpc.amazonaws.com/efa"
+GPU_RESOURCE = "nvidia.com/gpu"
 
 _PER_NODE = "GPUs are allocated per node, so that ranks see their peers"
 _OWN_SLURM_OPTIONS = {
@@ -21,6 +22,8 @@ _OWN_SLURM_OPTIONS = {
     **dict.fromkeys(["--nodes", "--ntasks", "--ntasks-per-node"], "the job's shape comes from --nodes and the pool"),
     **dict.fromkeys(["--array", "--chdir", "--wait", "--wrap"], "the job could not be followed to its result"),
 }
+_GPU_COUNT = {"--gres": r"[=,]gpu:(?:[^,]+:)?(\d+)(?![^,])", "--gpus-per-node": r"[=,](?:[^,]+:)?(\d+)(?![^,])"}
+_SECRET_AND_KEY = r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?/[A-Za-z0-9_.-]+"
 
 
 def shaped(pattern: str, expected: str) -> AfterValidator:
@@ -48,10 +51,36 @@ def _not_our_own(option: str) -> str:
     return option
 
 
+def _gpu_counts(option: str) -> list[re.Match[str]]:
+    """Each number of GPUs in an sbatch option."""
+    pattern = _GPU_COUNT.get(option.partition("=")[0])
+    return list(re.finditer(pattern, option)) if pattern else []
+
+
 def _gpus_asked_by(option: str) -> int:
-    name, _, value = option.partition("=")
-    counts = {"--gres": r"gpu:(?:.+:)?(\d+)", "--gpus-per-node": r"(?:.+:)?(\d+)"}.get(name)
-    return sum(int(count[1]) for entry in value.split(",") if counts and (count := re.fullmatch(counts, entry)))
+    return sum(int(count[1]) for count in _gpu_counts(option))
+
+
+def with_gpu_count(option: str, gpus: int) -> str:
+    """An option that asks for GPUs then asks for that many, of the same types. Any other stays as it is."""
+    pieces, position = [], 0
+    for count in _gpu_counts(option):
+        taken = min(gpus, int(count[1]))
+        pieces += [option[position : count.start(1)], str(taken)]
+        position, gpus = count.end(1), gpus - taken
+    return "".join([*pieces, option[position:]])
+
+
+def _secret_place(pattern: str, expected: str) -> AfterValidator:
+    """The error does not repeat the text, which may be the secret itself."""
+
+    def check(secrets: dict[str, str]) -> dict[str, str]:
+        for name, place in secrets.items():
+            if not re.fullmatch(pattern, place):
+                raise ValueError(f"{name} must say where its value is kept, as {expected}, and not give the value")
+        return secrets
+
+    return AfterValidator(check)
 
 
 def _in_a_registry(text: str) -> str:
@@ -89,6 +118,13 @@ class SchedulerSection(Section):
     """Seconds that a test may wait for nodes and its image. Default: the self-test's deadline."""
     repository: Annotated[Text, AfterValidator(_in_a_registry)] | None = None
     """The repository that nodes pull from, if it is a mirror or has another name there."""
+    secrets: dict[Variable, Text] = {}
+
+    @model_validator(mode="after")
+    def _check_names(self) -> "SchedulerSection":
+        for name in self.env.keys() & self.secrets.keys():
+            raise ValueError(f"{name} cannot be both a plain variable and a secret")
+        return self
 
 
 class Toleration(Section):
@@ -111,17 +147,38 @@ class Volume(Section):
     config_map: _ObjectName | None = None
     host_path: _Path | None = None
     read_only: StrictBool = False
+    secret: _ObjectName | None = None
+    scratch: _Quantity | None = None
+    """The size of an empty folder that goes with the pod. It is on the node's disk, unless it has a storage_class."""
+    storage_class: _ObjectName | None = None
 
     @model_validator(mode="after")
     def _check(self) -> "Volume":
-        if len(list(filter(None, (self.claim, self.config_map, self.host_path)))) != 1:
-            raise ValueError("set exactly one of claim, config_map and host_path")
+        if len(list(filter(None, (self.claim, self.config_map, self.host_path, self.secret, self.scratch)))) != 1:
+            raise ValueError("set exactly one of claim, config_map, host_path, secret and scratch")
+        if self.storage_class and not self.scratch:
+            raise ValueError("storage_class is only for scratch")
         if self.path.rstrip("/") == "/dev/shm":
             raise ValueError("every pod has a memory-backed /dev/shm already. Set its size with shm")
         return self
 
 
+class ResourceClaim(Section):
+    template: _ObjectName | None = None
+    """A ResourceClaimTemplate, from which each pod gets a claim of its own."""
+    claim: _ObjectName | None = None
+    """A ResourceClaim that the pods share."""
+
+    @model_validator(mode="after")
+    def _check(self) -> "ResourceClaim":
+        if bool(self.template) == bool(self.claim):
+            raise ValueError("set exactly one of template and claim")
+        return self
+
+
 class KubernetesSection(SchedulerSection):
+    secrets: Annotated[dict[Variable, Text], _secret_place(_SECRET_AND_KEY, "SECRET/KEY")] = {}
+    """Variables for tests and training that come from Secrets, such as { HF_TOKEN = "hf/token" }."""
     context: _Line | None = None
     """The kubeconfig context. Default: the current one. A file from `deploy` does not name it."""
     namespace: _ObjectName | None = None
@@ -145,7 +202,9 @@ class KubernetesSection(SchedulerSection):
     shm: _Quantity | None = None
     """The size of the memory-backed /dev/shm. Default: the pod's memory."""
     volumes: OneOrMore[Volume] = ()
-    """Mounted in every pod: tables of path, one of claim, config_map and host_path, and read_only."""
+    """Mounted in every pod: tables of path, read_only and one of claim, config_map, host_path, secret and scratch."""
+    resource_claims: OneOrMore[ResourceClaim] = ()
+    """Devices by dynamic resource allocation, for each pod with GPUs: tables of template or claim."""
     labels: _Labels = {}
     """For the Job and its pods, such as a Kueue queue."""
     annotations: dict[_LabelKey, Text] = {}
@@ -160,11 +219,17 @@ class KubernetesSection(SchedulerSection):
     @property
     def gpu_requests(self) -> dict[str, int]:
         """The GPUs a node that these settings ask for, by the setting."""
-        amount = self.resources.get("nvidia.com/gpu", "")
+        amount = self.resources.get(GPU_RESOURCE, "")
         return {"kubernetes.resources": int(amount)} if amount.isdecimal() else {}
 
 
 class SlurmSection(SchedulerSection):
+    secrets: Annotated[
+        dict[Variable, Text], _secret_place(rf"{_SECRET_AND_KEY}|~?/[^\x00-\x1f]+", "SECRET/KEY, /PATH or ~/PATH")
+    ] = {}
+    """Variables for tests and training that come from files: each /PATH, ~/PATH, or SECRET/KEY in secrets_folder."""
+    secrets_folder: Annotated[Text, shaped(r"~?/[^\x00-\x1f$]+", "/PATH or ~/PATH")] = "~/.secrets"
+    """Where the nodes find SECRET/KEY."""
     partition: _Line | None = None
     """Default: the cluster's."""
     account: _Line | None = None
@@ -172,7 +237,7 @@ class SlurmSection(SchedulerSection):
     exclusive: StrictBool = True
     """Take whole nodes, with all their CPUs."""
     options: OneOrMore[_LongOption] = ()
-    """More for sbatch, such as ["--qos=high"]. A --gres=gpu replaces our request. None may change or bind tasks."""
+    """More for sbatch, such as ["--qos=high"]. A --gres=gpu replaces our request; "--gres=gpu:0" drops it."""
     driver_options: dict[Driver, OneOrMore[_LongOption]] = {}
     """For each driver or branch, the sbatch options that select its nodes, such as a --constraint."""
     srun_options: OneOrMore[_LongOption] = ()
@@ -185,6 +250,11 @@ class SlurmSection(SchedulerSection):
     """Of image files. Default: the launcher's own. For a .sif it needs Apptainer 1.4."""
     pull: StrictBool = False
     """Have pyxis import the image from its registry in every job, instead of using a .sqsh."""
+
+    @property
+    def asks_for_no_gpus(self) -> bool:
+        """A cluster that has no GPU resources needs that."""
+        return any(_gpu_counts(option) and not _gpus_asked_by(option) for option in self.options)
 
     @property
     def gpu_requests(self) -> dict[str, int]:

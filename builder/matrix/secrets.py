@@ -12,6 +12,7 @@ _SECRET_NAME = re.compile(
 )
 # GitHub, GitLab, Hugging Face and AWS start their tokens so.
 _TOKEN = re.compile(r"\b(gh[opsu]_|github_pat_|glpat-|hf_|AKIA|ASIA)[\w-]{16}")
+_KEY_LIKE = re.compile(r"(?=.*[0-9])(?=.*[A-Za-z])\w[\w+/=-]{19,}")
 _SECRET_FILE = re.compile(
     r"\.env(\.(?!example$|sample$|template$|dist$).+)?|.+\.(env|key|p12|pfx|jks|keytab|tfvars)"
     r"|[._]netrc|\.(envrc|pypirc|npmrc|pgpass|git-credentials|s3cfg|boto)|id_(rsa|dsa|ecdsa|ed25519)|kubeconfig"
@@ -34,6 +35,11 @@ def is_secret_file(path: Path) -> bool:
 
 def is_secret(name: str, value: str) -> bool:
     return bool(_SECRET_NAME.search(name) or _TOKEN.search(value)) or redact(value) != value
+
+
+def holds_credential(name: str, value: str) -> bool:
+    """It takes more than `is_secret` does, so that MAX_TOKENS=4096 and HF_TOKEN_PATH=/a/b are not refused."""
+    return is_secret(name if _KEY_LIKE.fullmatch(value) else "", value)
 
 
 def secrets_among(variables: Mapping[str, str]) -> dict[str, str]:

@@ -32,6 +32,7 @@ MOVED = {
     "builder.evidence.result:MINIMUM_SUITE_VERSION": "builder.rules.suites:MINIMUM_SUITE_VERSION",
     "builder.explain.scanning:Place": "builder.explain.scanning:Position",
     "builder.export.step": "builder.export.exporter",
+    "builder.jobs.programs:torchrun_arguments": "builder.jobs.launching:torchrun_arguments",
     "builder.loader.elf_layout:Tag": "builder.loader.elf_layout:DynamicTag",
     "builder.loader.platform": "builder.loader.abi",
     "builder.loader.platform:Platform": "builder.loader.abi:Abi",

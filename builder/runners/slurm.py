@@ -8,7 +8,7 @@ from pathlib import Path
 from builder import progress
 from builder.errors import EnvironmentFault, InputError
 from builder.jobs.job import Job
-from builder.jobs.slurm import LOG_FILE, MARK, OUTPUT_FILE
+from builder.jobs.slurm import LOG_FILE, MARK, OUTPUT_FILE, gres_advice
 from builder.runners.request import GRACE_SECONDS, IMAGES_FAULT, Observation
 from builder.runners.scheduler import StatusLine, ask, polls, require_programs, require_ranks_met, with_log
 
@@ -16,6 +16,7 @@ JOB_FILE = "job.sbatch"
 
 _WAITING, _RUNNING = ("PENDING", "CONFIGURING"), ("RUNNING", "COMPLETING", "SUSPENDED", "STAGE_OUT")
 _HOPELESS = re.compile(r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid(Account|QOS)|launch.failed")
+_NO_SUCH_GPUS = re.compile(r"Invalid generic resource|GRES option unsupported|node configuration is not available")
 # A step is also "cancelled" when srun gives up on it, but then Slurm names none of these causes.
 _STOPPED = re.compile(
     r"\*\*\* (?:JOB .* CANCELLED|STEP .* DUE TO (?:TIME LIMIT|PREEMPTION|NODE FAILURE|JOB REQUEUE)).*\*\*\*"
@@ -41,9 +42,7 @@ def run_on_slurm(job: Job, script: str, shared_folder: Path, start_timeout: int)
         folder = Path(name)
         (folder / JOB_FILE).write_text(script, "utf-8")
         try:
-            # On the command line too, since variables such as SBATCH_OUTPUT would beat the script.
-            own = [f"--job-name={job.name}", f"--output={OUTPUT_FILE}", f"--error={LOG_FILE}"]
-            number = ask(["sbatch", "--parsable", *own, JOB_FILE], folder=folder).split()[-1].partition(";")[0]
+            number = _submit(job, folder)
             state, reason = _watch(job, number, start_timeout)
         finally:
             _cancel(job)
@@ -59,6 +58,18 @@ def run_on_slurm(job: Job, script: str, shared_folder: Path, start_timeout: int)
                 f"If not, set folder under [pools.{job.pool.name}.slurm]."
             )
         return read_output(folder, job)
+
+
+def _submit(job: Job, folder: Path) -> str:
+    """Returns the job's number."""
+    # On the command line too, since variables such as SBATCH_OUTPUT would beat the script.
+    own = [f"--job-name={job.name}", f"--output={OUTPUT_FILE}", f"--error={LOG_FILE}"]
+    try:
+        return ask(["sbatch", "--parsable", *own, JOB_FILE], folder=folder).split()[-1].partition(";")[0]
+    except EnvironmentFault as error:
+        if job.gpus_per_node and _NO_SUCH_GPUS.search(str(error)):
+            raise EnvironmentFault(f"{error}\n{gres_advice(job)}") from None
+        raise
 
 
 def read_output(folder: Path, job: Job) -> Observation:

@@ -27,11 +27,23 @@ def _bed_folder():
             raise
 
 
-@pytest.fixture(scope="module")
-def slurm():
-    with _bed_folder() as folder, running_slurm(folder) as slurm, pytest.MonkeyPatch.context() as patch:
+@contextmanager
+def _slurm(**options):
+    with _bed_folder() as folder, running_slurm(folder, **options) as slurm, pytest.MonkeyPatch.context() as patch:
         patch.setenv("SLURM_CONF", str(slurm.config))
         patch.setenv("APPTAINER_CONFIGDIR", str(folder / "apptainer"))
+        yield slurm
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with _slurm() as slurm:
+        yield slurm
+
+
+@pytest.fixture
+def slurm_without_gpus():
+    with _slurm(knows_gpus=False) as slurm:
         yield slurm
 
 

@@ -40,7 +40,10 @@ if behaviour and zipfile.is_zipfile(sys.orig_argv[1]):
 _TORCHRUN = """#!/opt/venv/bin/python
 import json, os, sys
 saw = {"arguments": sys.argv[1:], "folder": os.getcwd(), "data": os.path.isdir("/data")}
+saw["env"] = {name: value for name, value in os.environ.items() if "TEXT" in name or name == "CUDA_VISIBLE_DEVICES"}
+saw["files"] = {path: open(path).read() for path in os.environ.get("READ", "").split()}
 sys.stdout.write("SAW " + json.dumps(saw) + "\\n")
+sys.exit(int(os.environ.get("STATUS", 0)))
 """
 
 # Text that a shell, sbatch, srun, YAML or the kubelet would each like to interpret.

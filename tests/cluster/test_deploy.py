@@ -9,7 +9,7 @@ import yaml
 
 from builder.evidence.folder import evidence_path
 from builder.jobs.job import Job
-from builder.jobs.programs import torchrun_arguments
+from builder.jobs.launching import torchrun_arguments
 from builder.jobs.yaml_text import to_yaml
 from builder.matrix.model import load_matrix
 from builder.oci.image import copy_image
@@ -152,7 +152,7 @@ def test_settings_that_changed_since_the_test_get_a_warning(cli, write_pool, ima
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        (["accelerate", "launch", "train.py"], "would start every rank many times"),
+        (["deepspeed", "train.py"], "would start every rank many times"),
         (["/bin/python3", "-u", "-m", "torch.distributed.run", "train.py"], "would start every rank many times"),
         (["torchrun", "--nnodes", "1", "train.py"], "Leave out --nnodes"),
         (["train.py --lr 3"], "Leave out the quotes"),

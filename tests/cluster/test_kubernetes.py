@@ -200,3 +200,62 @@ def test_the_api_server_accepts_an_efa_job_with_every_setting(cli, kubectl, writ
     assert [mount["mountPath"] for mount in container["volumeMounts"]] == ["/dev/shm", "/fsx", "/scratch"]
     (term,) = pod["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
     assert [expression["values"] for expression in term["matchExpressions"]] == [["580"], ["95"], ["05"]]
+
+
+@pytest.fixture
+def deploy(cli, tool, kubectl, image):
+    """Applies a training job, which is removed after the test."""
+    pushed, jobs = f"{kubectl.registry}/staging:deployed", []
+    tool("skopeo", "copy", "--preserve-digests", "--dest-tls-verify=false", image, f"docker://{pushed}")
+
+    def apply(*options):
+        jobs.append(
+            cli("deploy", "kubernetes", pushed, "--pool", "p", "--allow-unvalidated", *options, "--", "a.py").out
+        )
+        kubectl("apply", "--filename=-", stdin=jobs[-1])
+        return jobs[-1]
+
+    yield apply
+    for job in jobs:
+        kubectl("delete", "--filename=-", "--cascade=foreground", stdin=job)
+
+
+@pytest.mark.cluster
+def test_a_job_gets_its_own_variables_secrets_scratch_and_share_of_a_node(kubectl, pool, deploy):
+    value = "s3cret $(MASTER_ADDR) $$"
+    kubectl("create", "secret", "generic", "hf", f"--from-literal=token={value}", "--from-literal=other=of the pool")
+    volumes = [{"path": "/keys", "secret": "hf"}, {"path": "/data", "scratch": "1Gi"}]
+    pool(env={"TEXT": "plain"}, secrets={"TEXT_OF_POOL": "hf/other"}, volumes=volumes)
+    job = deploy("--secret", "TEXT=hf/token", "--env", "READ=/keys/token", "--gpus", 1)
+    kubectl("wait", "job/train", "--for=condition=Complete", "--timeout=10m")
+    (saw,), (pod,) = sightings(kubectl("logs", "job/train")), kubectl.items("pods")
+    assert "s3cret" not in job + json.dumps(pod)
+    assert saw["env"] == {"TEXT": value, "TEXT_OF_POOL": "of the pool"}
+    assert (saw["files"], saw["data"]) == ({"/keys/token": value}, True)
+    assert pod["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "1"}
+
+
+@pytest.mark.cluster
+def test_a_job_that_always_fails_ends_after_its_restarts(kubectl, pool, deploy):
+    pool()
+    deploy("--nodes", 2, "--cpu", "--restarts", 1, "--preflight", "--env", "STATUS=7")
+    kubectl("wait", "job/train", "--for=condition=Failed", "--timeout=10m")
+    pods = [pod["metadata"] for pod in kubectl.items("pods")]
+    counts = [pod["annotations"]["batch.kubernetes.io/job-index-failure-count"] for pod in pods]
+    assert set(counts) == {"0", "1"} and counts.count("0") == 2
+
+
+@pytest.mark.cluster
+def test_claims_and_scratch_of_a_storage_class_are_made_for_each_pod(kubectl, pool, deploy):
+    request = {"name": "efa", "exactly": {"deviceClassName": "efa.networking.k8s.aws", "allocationMode": "All"}}
+    template = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaimTemplate", "metadata": {"name": "efa"}}
+    template["spec"] = {"spec": {"devices": {"requests": [request]}}}
+    kubectl("create", "--filename=-", stdin=json.dumps(template))
+    scratch = {"path": "/scratch", "scratch": "2Ti", "storage_class": "nvme"}
+    pool(resource_claims=[{"template": "efa"}, {"claim": "shared"}], volumes=[scratch])
+    deploy("--nodes", 2)
+    wait_for(lambda: len(kubectl.items("resourceclaims")) == len(kubectl.items("persistentvolumeclaims")) == 2)
+    volume, pod = kubectl.items("persistentvolumeclaims")[0]["spec"], kubectl.items("pods")[0]["spec"]
+    assert (volume["storageClassName"], volume["resources"]["requests"]) == ("nvme", {"storage": "2Ti"})
+    assert pod["containers"][0]["resources"]["claims"] == [{"name": claim["name"]} for claim in pod["resourceClaims"]]
+    assert pod["resourceClaims"][1]["resourceClaimName"] == "shared"

@@ -186,3 +186,48 @@ def test_a_failed_preflight_stops_the_training(slurm, cli, pool, image, tmp_path
     assert [task["arguments"] for task in sightings((tmp_path / "train.log").read_text())] == [
         ["--deadline=900", "--keep-network"]
     ] * 2
+
+
+def test_a_job_gets_its_own_variables_secrets_and_share_of_a_node(slurm, cli, pool, image, tmp_path, monkeypatch):
+    value = "s3cret " + " ".join(AWKWARD) + "."
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".secrets/hf").mkdir(parents=True)
+    (tmp_path / ".secrets/hf/token").write_bytes(f"{value}\n".encode())
+    (tmp_path / "it's $here").write_text("of the pool")
+    secrets = {"TEXT_OF_POOL": "~/it's $here", "TEXT_REPLACED": "no/such"}
+    pool(env={"TEXT": "plain"}, secrets=secrets, options="--output=train.log")
+    cli("export", image, "--pool", "p")
+    own = ("--secret", "TEXT=hf/token", "--env", "TEXT_REPLACED=$HOME 'a'", "--gpus", 1)
+    script = cli("deploy", "slurm", image, "--pool", "p", "--allow-unvalidated", *own, "--", "train.py").out
+    assert "s3cret" not in script and slurm.run_batch(script)[1] == "COMPLETED"
+    (task,) = sightings((tmp_path / "train.log").read_text())
+    assert "--nproc-per-node=1" in task["arguments"]
+    expected = {"TEXT": value, "TEXT_OF_POOL": "of the pool", "TEXT_REPLACED": "$HOME 'a'", "CUDA_VISIBLE_DEVICES": "0"}
+    assert task["env"] == expected
+    assert "the secret " in cli("test", image, "--pool", "p", expect=3).err
+
+
+@pytest.mark.cluster
+def test_a_job_restarts_as_often_as_it_may_but_not_once_cancelled(slurm, cli, pool, image, tmp_path):
+    pool(options="--output=train.log")
+    cli("export", image, "--pool", "p")
+    deploy = ("deploy", "slurm", image, "--pool", "p", "--allow-unvalidated", "--restarts", 2)
+    job, state = slurm.run_batch(cli(*deploy, "--env", "STATUS=7", "--", "train.py").out)
+    assert (state, len(sightings((tmp_path / "train.log").read_text()))) == ("FAILED", 3)
+    assert "ExitCode=7:0" in slurm("scontrol", "show", "job", job)
+
+    (tmp_path / "torchrun").write_text("#!/bin/sh\ntouch started; sleep 600")
+    (tmp_path / "torchrun").chmod(0o755)
+    job = slurm.submit(cli(*deploy, "--", "./torchrun", "train.py").out)
+    wait_for((tmp_path / "started").exists)
+    slurm("scancel", job)
+    assert wait_for(lambda: slurm.ending(job)) == "CANCELLED"
+    assert "Restarts=0" in slurm("scontrol", "show", "job", job)
+
+
+@pytest.mark.cluster
+def test_a_cluster_without_gpu_resources_gets_advice_that_works(pool, slurm_without_gpus, cli, image):
+    pool("gpus")
+    assert 'options = ["--gres=gpu:0"] under [pools.p.slurm]' in cli("test", image, "--pool", "p", expect=3).err
+    pool("gpus", options=["--gres=gpu:0"])
+    assert len(sightings(log_of(cli("test", image, "--pool", "p", "--json").json["runs"][0]))) == 2

@@ -1,9 +1,11 @@
 """A real Slurm with two nodes on loopback. Each has two device files that pass for GPUs."""
 
 import os
+import re
 import socket
 import stat
 import subprocess
+import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,24 +58,37 @@ class Slurm:
         """Those that are waiting or running. A cancelled one takes a moment longer to be cleared away."""
         return self("squeue", "--noheader", "--states=PENDING,RUNNING", "--format=%i").split()
 
-    def run_batch(self, script):
-        """Submits the script from the current folder, and returns the ended job's number and state."""
+    def submit(self, script):
+        """Submits the script from the current folder, and returns the job's number."""
         done = subprocess.run(["sbatch", "--parsable"], input=script, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        job = done.stdout.strip()
-        # `sbatch --wait` asks only every ten seconds.
-        ended = ("squeue", "--noheader", "--states=COMPLETED,FAILED", f"--jobs={job}", "--format=%T")
-        return job, wait_for(lambda: self(*ended).strip())
+        return done.stdout.strip()
+
+    def ending(self, job):
+        """The job's last state, or None while it has a future. A requeued job is spared its two minutes of waiting."""
+        state, _, reason = self("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T %r").partition(
+            " "
+        )
+        if state == "PENDING" and "BeginTime" in reason:
+            # A node refuses a credential from the second in which it revoked the job's last one.
+            time.sleep(2)
+            self("scontrol", "update", f"JobId={job}", "StartTime=now")
+        return state if state in ("COMPLETED", "FAILED", "CANCELLED") else None
+
+    def run_batch(self, script):
+        """Returns the ended job's number and state. `sbatch --wait` would ask only every ten seconds."""
+        job = self.submit(script)
+        return job, wait_for(lambda: self.ending(job))
 
 
 @contextmanager
-def running_slurm(folder):
+def running_slurm(folder, knows_gpus=True):
     slurm = Slurm(folder / "slurm.conf")
     host, ports = socket.gethostname().partition(".")[0], [free_port() for _ in range(3)]
-    slurm.config.write_text(_CONFIG.format(folder=folder, host=host, ports=ports))
-    (folder / "gres.conf").write_text(
-        f"NodeName=n1 Name=gpu File={folder}/gpu[0-1]\nNodeName=n2 Name=gpu File={folder}/gpu[2-3]\n"
-    )
+    config = _CONFIG if knows_gpus else re.sub("GresTypes=gpu| Gres=gpu:2", "", _CONFIG)
+    slurm.config.write_text(config.format(folder=folder, host=host, ports=ports))
+    devices = f"NodeName=n1 Name=gpu File={folder}/gpu[0-1]\nNodeName=n2 Name=gpu File={folder}/gpu[2-3]\n"
+    (folder / "gres.conf").write_text(devices if knows_gpus else "")
     for name in ("state", "spool-n1", "spool-n2"):
         (folder / name).mkdir()
     for number in range(4):
