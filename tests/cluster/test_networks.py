@@ -1,6 +1,8 @@
 """What jobs get on a pool with a fast network."""
 
 import json
+import resource
+from pathlib import Path
 
 import pytest
 import yaml
@@ -52,3 +54,28 @@ def test_the_api_server_accepts_such_a_job(deploy, kubectl):
     answer = kubectl("create", "--dry-run=server", "--filename=-", "--output=json", stdin=json.dumps(job))
     [accepted] = json.loads(answer)["spec"]["template"]["spec"]["containers"]
     assert all(accepted[key] == container[key] for key in ("resources", "securityContext"))
+
+
+@pytest.mark.cluster
+@pytest.mark.engine
+@pytest.mark.parametrize("network", ["infiniband", None])
+def test_slurm_tasks_do_not_get_the_login_nodes_limit_on_locked_memory(
+    cli, slurm, shared, write_pool, small, tmp_path, network
+):
+    settings = {"folder": str(shared), "compression": "lz4"}
+    write_pool(launcher="apptainer", slurm=settings, **({"network": network} if network else {}))
+    image = f"{small.source}:small"
+    cli("export", image, "--pool", "p")
+    script = cli("deploy", "slurm", image, "--pool=p", "--nodes=2", "--allow-unvalidated", "--", "a.py").out
+    # The small image's torchrun runs nothing, so the shell that starts it says what it has.
+    script = script.replace("exec torchrun", 'echo "limit $(ulimit -l) $NCCL_NET"; exec torchrun')
+    before = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (12 << 10, before[1]))
+    try:
+        job, state = slurm.run_batch(script)
+    finally:
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, before)
+    log = Path(f"slurm-{job}.out").read_text()
+    seen = [line.split()[1:] for line in log.splitlines() if line.startswith("limit ")]
+    assert state == "COMPLETED" and len(seen) == 2, log
+    assert all((words[0] != "12" and words[1:] == ["IB"]) if network else words == ["12"] for words in seen), log
