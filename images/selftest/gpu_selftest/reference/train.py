@@ -69,7 +69,7 @@ def join_ranks(cpu: bool) -> torch.device:
     if "RANK" in os.environ:
         dist.init_process_group(backend, device_id=device_id)
     else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=device_id)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=device_id)  # type: ignore[attr-defined]
     return device
 
 
