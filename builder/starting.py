@@ -14,12 +14,12 @@ from builder.starter import Starter, publish_settings
 
 
 @dataclass(frozen=True)
-class Started:
+class StartedProject:
     written: list[Path]
     notes: list[str]
 
 
-def start_project(path: Path, repository: str | None = None, workflow_source: str | None = None) -> Started:
+def start_project(path: Path, repository: str | None = None, workflow_source: str | None = None) -> StartedProject:
     """A refusal writes nothing. Beside a matrix that exists, only the workflow is written."""
     is_new = not path.exists()
     if not is_new and (repository or workflow_source is None):
@@ -33,6 +33,6 @@ def start_project(path: Path, repository: str | None = None, workflow_source: st
     starter = Starter(path.parent, machine_arch(), repository=repository)
     written = starter.write(path) if is_new else []
     if workflow is None:
-        return Started(written, starter.notes)
+        return StartedProject(written, starter.notes)
     write_atomically(workflow.path, workflow.text)
-    return Started([*written, Path(os.path.relpath(workflow.path))], [*starter.notes, *workflow.notes])
+    return StartedProject([*written, Path(os.path.relpath(workflow.path))], [*starter.notes, *workflow.notes])

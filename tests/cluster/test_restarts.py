@@ -29,7 +29,12 @@ ACCELERATE = ("accelerate", "launch", "--config_file", "fsdp.yaml", SCRIPT.name,
 CONFIG = {
     "distributed_type": "FSDP",
     "mixed_precision": "bf16",
-    "fsdp_config": {"fsdp_min_num_params": 12345},
+    # The last two are on by default, and need a GPU.
+    "fsdp_config": {
+        "fsdp_min_num_params": 12345,
+        "fsdp_sync_module_states": False,
+        "fsdp_cpu_ram_efficient_loading": False,
+    },
     "num_machines": 1,
     "num_processes": 8,
     "machine_rank": 0,

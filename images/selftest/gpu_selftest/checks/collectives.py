@@ -68,6 +68,8 @@ def run(context: Context) -> Outcome:
         raise Failure(Rule.NCCL_SKEW, f"the ranks loaded NCCL {' and '.join(sorted(map(str, versions)))}")
 
     bandwidth = None if context.assignment.shares_gpu else _bus_bandwidth(world)
+    # A wrong value stops only the rank that got it, so every other exchange comes first.
+    speeds = node_speeds(world, world.gather("node", node_name())) if bandwidth is not None else {}
     require_correct_exchange(_TorchCommunicator(world), world.device)
     if world.size == 1:
         detail = "values correct; a single rank has no transport and no bandwidth"
@@ -78,7 +80,6 @@ def run(context: Context) -> Outcome:
     if bandwidth is None:
         detail = f"values correct over {links}; ranks that share a GPU have no bandwidth"
         return passed(detail, busbw_gb_per_s=None, transport=links)
-    speeds = node_speeds(world, world.gather("node", node_name()))
     try:
         if options.network and transport and len({peer.machine for peer in context.peers}) > 1:
             require_network(transport, options.network, options.adapters)
