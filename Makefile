@@ -29,7 +29,7 @@ test-gpu: setup
 test-cluster: setup
 	pytest -m cluster
 
-# transformers and friends, a second Debian release, and a compiled CUDA extension.
+# transformers and friends, a second Debian release, a compiled CUDA extension, and whatever else takes a minute.
 test-stack: setup
 	pytest -m stack
 

@@ -36,6 +36,7 @@ def write(project, *apt):
     project.write({"base": "oci:base:1", "python": "3.11", "apt": list(apt), "packages": ["stand-in-suite"]})
 
 
+@pytest.mark.stack
 def test_a_refresh_updates_the_base_but_not_nvidias_packages(cli, buildable, source):
     write(buildable, "exact=1")
     cli("release", "--cpu")

@@ -50,6 +50,7 @@ def validate(cli, image, launcher):
     cli("publish", "oci:images:old", "--name", "lab")
 
 
+@pytest.mark.cluster
 def test_on_kubernetes(cli, kubectl, write_pool, images):
     parent, heir = images
     publish = {"publish": {"repository": f"{kubectl.registry}/train"}}

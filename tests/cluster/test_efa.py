@@ -116,6 +116,7 @@ def test_the_build_fails_if_nccl_could_not_load_the_plugin(cli, project, write_m
 
 
 @pytest.mark.engine
+@pytest.mark.cluster
 def test_the_dockerfile_installs_it_too(cli, tool, engine, project, system):
     project.write({"efa": "1.50.0", "efa_installer": make_installer(project.folder)})
     cli("lock")

@@ -110,6 +110,7 @@ def test_an_image_that_cannot_be_pulled_is_no_bad_image(cli, kubectl, pool, imag
     assert evidence_files() == []
 
 
+@pytest.mark.cluster
 def test_the_driver_keeps_a_test_off_nodes_that_are_labelled_otherwise(cli, kubectl, pool, image):
     label = "nvidia.com/cuda.driver-version.major"
     pool("gpus")

@@ -129,6 +129,7 @@ def publish_until_killed(proxy, writes, *arguments):
     return finished if process.returncode else None
 
 
+@pytest.mark.stack
 def test_a_publish_killed_at_any_write_leaves_sound_tags_and_a_rerun_finishes(cli, shop, repository, proxy, registry):
     direct = Repository(f"{registry}/team/pytorch")
     for step in itertools.count(1):

@@ -75,6 +75,7 @@ def test_it_does_not_fall_back_to_the_cpu(monkeypatch):
         main(["example"])
 
 
+@pytest.mark.stack
 def test_a_copy_trains_without_the_self_test_and_is_never_overwritten(selftest_zipapp, tool, tmp_path):
     copy = (sys.executable, selftest_zipapp, "example", "--copy-to", tmp_path / "mine")
     tool(*copy)

@@ -54,6 +54,7 @@ def test_with_the_variables_of_srun():
     assert (lead.result["started_by"], follower.status, follower.stdout) == ("srun", 0, "")
 
 
+@pytest.mark.cluster
 def test_three_pods_with_uneven_shards():
     port = free_port()
     arguments = ["--cpu", "--nodes", 3, *only("collectives", "fsdp", "sampler", "eval")]

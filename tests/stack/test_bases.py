@@ -69,6 +69,7 @@ def test_a_compat_cell_from_a_pinned_package(cli, buildable, engine):
 
 
 @pytest.mark.engine
+@pytest.mark.stack
 def test_an_nvidia_cuda_base_loses_its_compat_and_lends_its_nvcc(cli, buildable, engine, system, registry):
     files = cuda_base("13.0", VERSION, HOSTS) | {
         "/var/lib/dpkg/status": None,

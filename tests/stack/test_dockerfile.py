@@ -14,6 +14,7 @@ SURVEY = """
 
 
 @pytest.mark.engine
+@pytest.mark.stack
 def test_files_paths_and_source_builds_equal_the_dockerfiles(cli, buildable, engine, system, tool):
     add_real_pip(buildable)
     repack_installed(buildable.wheels, "uv")
