@@ -17,7 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.build import CELLS, CHECKOUT, PROGRAM, report
+from benchmarks.bench import CELLS, CHECKOUT, PROGRAM, report
 from builder.cache import cache_dir
 from builder.parallel import cores
 
