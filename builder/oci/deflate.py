@@ -11,7 +11,7 @@ from builder.files import as_stream
 from builder.parallel import cores, thread_pool
 
 # It names no file, time or system, so that it is the same everywhere.
-_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
+GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
 _EMPTY_FINAL_BLOCK = b"\x03\0"
 _BLOCK_BYTES = 1 << 20
 _HISTORY_BYTES = 32 << 10
@@ -23,7 +23,7 @@ def gzip_in_parallel(chunks: Iterable[bytes], level: int = 6) -> Iterator[bytes]
     stream, workers = as_stream(chunks), min(cores(), _MAX_WORKERS)
     history, checksum, size = b"", 0, 0
     pending: deque[Future[bytes]] = deque()
-    yield _HEADER
+    yield GZIP_HEADER
     with thread_pool(workers) as pool:
         while block := stream.read(_BLOCK_BYTES):
             pending.append(pool.submit(_deflated, block, history, level))

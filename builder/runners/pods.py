@@ -8,6 +8,7 @@ from typing import Any
 
 from builder.errors import EnvironmentFault
 from builder.evidence.result import RESULT_PREFIX
+from builder.matrix.schedulers import GPU_RESOURCE
 from builder.runners.request import CANNOT_START, IMAGES_FAULT, Observation
 from builder.runners.scheduler import require_ranks_met
 
@@ -128,7 +129,7 @@ class Snapshot:
             stdout,
             log,
             self._identity(digests),
-            None if cpu else "nvidia.com/gpu",
+            None if cpu else GPU_RESOURCE,
             max(pod.exit_code for pod in self.pods if pod.has_ended),
             nodes=len({pod.data["spec"]["nodeName"] for pod in self.pods}),
             finished=datetime.fromisoformat(finished.replace("Z", "+00:00")) if finished else None,

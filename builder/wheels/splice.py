@@ -15,6 +15,7 @@ from typing import IO
 
 from zlib_ng import zlib_ng
 
+from builder.oci.deflate import GZIP_HEADER
 from builder.oci.entries import TarEntry
 from builder.oci.image import Layer
 from builder.oci.layer import END_OF_ARCHIVE, FILE_TIME, tar_header, tar_padding
@@ -24,7 +25,6 @@ from builder.oci.unpacked import LayerDraft, layer_draft
 from builder.wheels.inflate import BadStream, Inflater, LastBlock
 from builder.wheels.zips import Member
 
-_GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
 _FINAL_BLOCK = b"\x01\x00\x00\xff\xff"
 _EMPTY_STORED_LENGTHS = b"\x00\x00\xff\xff"
 _MAX_STORED = 0xFFFF
@@ -71,7 +71,7 @@ class _Splicer:
         self._folders = {"/"}
 
     def gzip_stream(self, files: Iterable[LayerFile]) -> Iterator[bytes]:
-        yield _GZIP_HEADER
+        yield GZIP_HEADER
         padding = b""
         for file in files:
             mode = 0o755 if file.executable else 0o644
